@@ -1,0 +1,1 @@
+"""Boosting: what joins losses to trees."""

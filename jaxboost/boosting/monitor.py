@@ -1,0 +1,74 @@
+"""Following a fit round by round: the history, early stopping and callbacks."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+Scores = dict[str, dict[str, float]]
+
+
+class Progress(NamedTuple):
+    """What a callback is told after each round."""
+
+    round: int  # counted from 0, including the rounds of `init_model`
+    scores: Scores  # `scores[data_set][metric]`
+
+
+Callback = Callable[[Progress], bool | None]
+
+
+@dataclasses.dataclass
+class EarlyStopping:
+    data_set: str
+    metric: str
+    maximize: bool
+    patience: int
+    best_round: int | None = None
+    best_score: float = math.inf  # negated when maximising
+    rounds_since_best: int = 0
+
+    @property
+    def rounds_left(self) -> int:
+        """How many more rounds are sure to be run."""
+        return self.patience - self.rounds_since_best
+
+    def observe(self, progress: Progress) -> None:
+        score = progress.scores[self.data_set][self.metric] * (-1 if self.maximize else 1)
+        if score < self.best_score:
+            self.best_round, self.best_score, self.rounds_since_best = progress.round, score, 0
+        else:
+            self.rounds_since_best += 1
+
+
+def as_callbacks(callbacks: Callback | Sequence[Callback] | None) -> list[Callback]:
+    listed = [] if callbacks is None else [callbacks] if callable(callbacks) else list(callbacks)
+    for callback in listed:
+        if not callable(callback):
+            raise TypeError(f"a callback must be a function of one argument, not {callback!r}")
+    return listed
+
+
+class ProgressBar:
+    """Shown if `verbose` is true, and by default for a slow fit on a terminal or in a notebook."""
+
+    def __init__(self, n_rounds: int, verbose: bool | None) -> None:
+        is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+        self._bar: Any = None
+        if verbose or (verbose is None and is_watched):
+            from tqdm.auto import tqdm
+
+            self._bar = tqdm(total=n_rounds, unit="round", delay=0 if verbose else 0.5)
+
+    def advance(self, n_rounds: int, scores: Scores) -> None:
+        if self._bar is not None:
+            name, last = list(scores.items())[-1]
+            self._bar.set_postfix(
+                {f"{name} {metric}": score for metric, score in last.items()}, refresh=False
+            )
+            self._bar.update(n_rounds)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,70 @@
+"""Which rows and features a tree sees.
+
+Draws are hashes of the seed and of what is being drawn, so they cost little, and do not depend on
+padding, precision or the order in which nodes are visited.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
+
+from jaxboost.trees.grow import FeatureFilter
+
+Key = UInt32[Array, ""]
+
+_ROWS, _TREE, _LEVEL, _NODE = range(4)
+
+
+def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """MurmurHash3's finaliser. It is a bijection, so distinct inputs never tie."""
+    bits = (bits ^ (bits >> 16)) * jnp.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * jnp.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
+
+
+def fold_in(key: Key, *numbers: ArrayLike) -> UInt32[Array, "*shape"]:
+    for number in numbers:
+        key = _mix(_mix(key) + _mix(jnp.asarray(number, jnp.uint32) + jnp.uint32(0x9E3779B9)))
+    return key
+
+
+def sample_rows(key: Key, fraction: Float[Array, ""], n_rows: int) -> Bool[Array, " rows"]:
+    """Keep each row independently."""
+    draws = fold_in(key, _ROWS, jnp.arange(n_rows, dtype=jnp.uint32)) >> 8
+    return draws.astype(jnp.int32) < jnp.ceil(fraction * 2**24).astype(jnp.int32)
+
+
+def _subset(
+    key: Key, fraction: Float32[Array, ""], among: Bool[Array, " features"]
+) -> Bool[Array, " features"]:
+    """Keep max(1, floor(fraction * count)) of the features, as XGBoost does."""
+    count = jnp.maximum((fraction * among.sum().astype(jnp.float32)).astype(jnp.int32), 1)
+    draws = fold_in(key, jnp.arange(len(among), dtype=jnp.uint32))
+    ranked = jnp.sort(jnp.where(among, draws, jnp.uint32(2**32 - 1)))
+    return among & (draws <= ranked[count - 1])
+
+
+def sample_features(key: Key, fractions: Float32[Array, " 3"], n_features: int) -> FeatureFilter:
+    """Nested samples by tree, level and node."""
+    everything = jnp.ones(n_features, bool)
+    of_tree = lax.cond(
+        fractions[0] < 1,
+        lambda: _subset(fold_in(key, _TREE), fractions[0], everything),
+        lambda: everything,
+    )
+    varies = fractions[1:].min() < 1
+
+    def allowed(
+        positions: Int32[Array, " batch"], depth: Int32[Array, ""]
+    ) -> Bool[Array, "batch features"]:
+        def draw() -> Bool[Array, "batch features"]:
+            of_level = _subset(fold_in(key, _LEVEL, depth), fractions[1], of_tree)
+            return jax.vmap(_subset, (0, None, None))(
+                fold_in(key, _NODE, positions), fractions[2], of_level
+            )
+
+        return lax.cond(varies, draw, lambda: jnp.tile(of_tree, (len(positions), 1)))
+
+    return allowed

@@ -1,0 +1,152 @@
+"""Checking users' arrays, with errors that name the cause."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float, Real
+
+from jaxboost.native.host import aligned_zeros
+
+MAX_ROWS = 2_000_000_000  # row numbers are 32-bit, after padding
+MAX_FEATURES = 1_000_000
+
+_PRECISION_SAMPLE = 1024
+
+
+def as_numbers(name: str, values: Any) -> np.ndarray:
+    """Any array-like as a NumPy array of booleans, integers or floats, without a copy if it is one."""
+    if hasattr(values, "tocsr"):
+        raise TypeError(f"{name} is a sparse matrix, which is not supported; pass {name}.toarray()")
+    if isinstance(values, np.ma.MaskedArray):
+        values = values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "OV":  # Python objects, or one of JAX's narrow floats
+            array = array.astype(np.float64 if array.dtype.kind == "O" else np.float32)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from error
+    if array.dtype.kind not in "biuf":
+        raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
+    if array.dtype == np.uint64 and array.size and array.max() > np.iinfo(np.int64).max:
+        raise ValueError(f"{name} holds integers of 2**63 or more, which are not supported")
+    return array
+
+
+def as_features(X: Any, missing: float = np.nan) -> Real[np.ndarray, "rows features"]:
+    array = as_numbers("X", X)
+    if array.ndim != 2:
+        raise ValueError(f"X must have shape (rows, features), not {array.shape}")
+    if len(array) > MAX_ROWS or not 0 < array.shape[1] <= MAX_FEATURES:
+        raise ValueError(
+            f"X has shape {array.shape}; it may have up to {MAX_ROWS:,} rows "
+            f"and from 1 to {MAX_FEATURES:,} features"
+        )
+    return array if np.isnan(missing) else np.where(array == missing, np.nan, array)
+
+
+def column_names(X: Any) -> tuple[str, ...] | None:
+    return tuple(map(str, X.columns)) if hasattr(X, "columns") else None
+
+
+def in_order(
+    X: np.ndarray, names: tuple[str, ...] | None, n_expected: int, expected: tuple[str, ...] | None
+) -> np.ndarray:
+    """X with the columns of training, matched by name where both sides have names."""
+    if names is None or expected is None or names == expected:
+        if X.shape[1] != n_expected:
+            raise ValueError(f"X has {X.shape[1]} features, but the training data had {n_expected}")
+        return X
+    if sorted(names) != sorted(expected) or len(set(names)) < len(names):
+        absent, unknown = sorted(set(expected) - set(names)), sorted(set(names) - set(expected))
+        raise ValueError(
+            f"X's columns differ from training: missing {absent}, unexpected {unknown}"
+        )
+    place = {name: index for index, name in enumerate(names)}
+    return X[:, [place[name] for name in expected]]
+
+
+def per_row(name: str, values: Any, n_rows: int) -> Real[np.ndarray, "rows *entry"]:
+    """An array with one entry per row. A single column is taken for a vector."""
+    array = as_numbers(name, values)
+    if array.shape[:1] != (n_rows,):
+        raise ValueError(f"{name} has shape {array.shape}, but X has {n_rows} rows")
+    return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def as_extras(extras: Any, n_rows: int) -> dict[str, np.ndarray]:
+    if extras is not None and not isinstance(extras, Mapping):
+        raise TypeError(f"extras must map names to arrays, not be a {type(extras).__name__}")
+    return {
+        name: per_row(f"extras[{name!r}]", values, n_rows)
+        for name, values in (extras or {}).items()
+    }
+
+
+def refuse_rows(name: str, values: np.ndarray, bad: np.ndarray, rule: str) -> None:
+    """Raise an error that names the first bad row, if there is one."""
+    if bad.any():
+        row = int(np.argmax(bad.reshape(len(bad), -1).any(axis=1)))
+        raise ValueError(f"{name} is {values[row]} in row {row}; {rule}")
+
+
+def as_weights(sample_weight: Any, n_rows: int) -> Float[np.ndarray, " rows"]:
+    weight = per_row("sample_weight", sample_weight, n_rows)
+    if weight.ndim != 1:
+        raise ValueError(f"sample_weight must have one number per row, not shape {weight.shape}")
+    bad = ~(np.isfinite(weight) & (weight >= 0))
+    refuse_rows("sample_weight", weight, bad, "weights must be finite and not negative")
+    if not weight.any():
+        raise ValueError("sample_weight is 0 in every row")
+    return weight
+
+
+def as_base_margin(base_margin: Any, n_rows: int) -> Float[np.ndarray, "rows *outputs"]:
+    margin = per_row("base_margin", base_margin, n_rows)
+    refuse_rows("base_margin", margin, ~np.isfinite(margin), "it must be finite")
+    return margin
+
+
+def by_output(
+    base_margin: Float[np.ndarray, "rows *outputs"], n_outputs: int
+) -> Float[np.ndarray, "outputs rows"]:
+    if base_margin.shape[1:] != ((n_outputs,) if n_outputs > 1 else ()):
+        raise ValueError(
+            f"base_margin has shape {base_margin.shape}, but there are {n_outputs} outputs"
+        )
+    return base_margin.reshape(len(base_margin), n_outputs).T
+
+
+def float32_would_blur(values: Real[np.ndarray, "rows *entry"]) -> bool:
+    """Whether the differences within some column are too small for its size, or its size too extreme."""
+    if (
+        values.dtype.kind in "iu"
+        and values.size
+        and max(int(values.max()), -int(values.min())) >= 2**31
+    ):
+        return True
+    sample = values[:: 1 + len(values) // _PRECISION_SAMPLE]
+    sample = np.sort(sample.reshape(len(sample), -1).astype(np.float64), axis=0)
+    for column in sample.T:
+        column = column[np.isfinite(column)]
+        gaps, resolution = np.diff(column), np.finfo(np.float32).eps * np.abs(column[1:])
+        if not gaps.any():
+            continue
+        if resolution.max() > 1e-4 * np.ptp(column):
+            return True
+        if np.mean((gaps < 2 * resolution)[gaps > 0]) > 0.25:
+            return True
+    return False
+
+
+def device_dtype(dtype: np.dtype, precision: np.dtype) -> np.dtype:
+    """The type in which a loss sees values of a type. Narrow integers widen, so that `2 * y - 1` is safe."""
+    return precision if dtype.kind == "f" else np.dtype(f"int{8 * precision.itemsize}")
+
+
+def for_device(values: np.ndarray, n_rows: int, dtype: np.dtype, filler: Any = 0) -> np.ndarray:
+    """A copy that is padded to `n_rows`, and that JAX can use in place on a CPU."""
+    padded = aligned_zeros((n_rows, *values.shape[1:]), dtype)
+    with np.errstate(over="ignore"):
+        padded[: len(values)], padded[len(values) :] = values, filler
+    return padded

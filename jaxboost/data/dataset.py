@@ -1,0 +1,99 @@
+"""Features and everything else that belongs to their rows."""
+
+import copy
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+
+from jaxboost.data import arrays
+from jaxboost.data.binning import bin_features
+from jaxboost.data.bins import MAX_BINS, Bins
+from jaxboost.data.cuts import Cuts, find_cuts
+
+
+class Dataset:
+    """Data that is validated and binned once, and reused by any number of fits.
+
+    Arrays are not copied, so do not change them while the `Dataset` is in use.
+
+    Args:
+        X: Features, of shape `(rows, features)`.
+        y: Labels, with one entry of any shape per row. Integers stay integers.
+        sample_weight: A weight per row. Rows of weight 0 are ignored, whatever they hold.
+        extras: Further arrays with one entry per row, for the loss's keyword arguments.
+        base_margin: An offset per row and output. The intercept is fitted on top of it.
+        max_bin: The most bins per feature, from 2 to 256.
+        missing: A value of X that means missing, as NaN does.
+    """
+
+    def __init__(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        sample_weight: ArrayLike | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
+        base_margin: ArrayLike | None = None,
+        max_bin: int = MAX_BINS,
+        missing: float = np.nan,
+    ) -> None:
+        if not isinstance(max_bin, int | np.integer) or not 2 <= max_bin <= MAX_BINS:
+            raise ValueError(f"max_bin must be an integer from 2 to {MAX_BINS}, not {max_bin!r}")
+        if y is None:
+            raise TypeError("y is required, unless X is a Dataset")
+        self.max_bin, self.missing = int(max_bin), float(missing)
+        self.X, self.feature_names = arrays.as_features(X, self.missing), arrays.column_names(X)
+        n_rows = len(self.X)
+        if n_rows == 0:
+            raise ValueError("X has no rows")
+        self.y = arrays.per_row("y", y, n_rows)
+        self.extras = arrays.as_extras(extras, n_rows)
+        self.sample_weight = (
+            None if sample_weight is None else arrays.as_weights(sample_weight, n_rows)
+        )
+        self.base_margin = (
+            None if base_margin is None else arrays.as_base_margin(base_margin, n_rows)
+        )
+        self.check_labels(np.isfinite(self.y) | (self.y.ndim > 1), "labels must be finite")
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def __repr__(self) -> str:
+        return f"Dataset({len(self)} rows, {self.X.shape[1]} features)"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "bins"}
+
+    @functools.cached_property
+    def cuts(self) -> Cuts:
+        return find_cuts(self.X, self.sample_weight, self.max_bin)
+
+    @functools.cached_property
+    def bins(self) -> Bins:
+        return bin_features(self.X, self.cuts)
+
+    def like(self, n_features: int, names: tuple[str, ...] | None, missing: float) -> "Dataset":
+        """These rows, with the columns and the missing value of some training data."""
+        X = arrays.in_order(self.X, self.feature_names, n_features, names)
+        adopts_missing = np.isnan(self.missing) and not np.isnan(missing)
+        if X is self.X and not adopts_missing and names in (None, self.feature_names):
+            return self
+        other = copy.copy(self)
+        vars(other).pop("cuts", None)
+        other.missing = missing if adopts_missing else self.missing
+        other.X, other.feature_names = (
+            arrays.as_features(X, other.missing),
+            names or self.feature_names,
+        )
+        return other
+
+    def check_labels(self, valid: np.ndarray, rule: str) -> None:
+        """Refuse the first row that counts and whose label is not valid."""
+        bad = ~np.reshape(valid, (len(self), -1)).all(axis=1)
+        if self.sample_weight is not None:
+            bad &= self.sample_weight > 0
+        arrays.refuse_rows("y", self.y, bad, rule)

@@ -1,0 +1,158 @@
+"""A fitted model."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxboost.data import arrays
+from jaxboost.model import storage
+from jaxboost.model.link import apply_link
+from jaxboost.model.storage import Contents, History
+from jaxboost.objectives.objective import Objective
+from jaxboost.objectives.tracing import Traced
+from jaxboost.trees.forest import Forest
+from jaxboost.trees.predict import BinnedForest, add_trees, bin_forest
+
+
+@dataclasses.dataclass(eq=False, repr=False)
+class Model:
+    """Boosted trees, as returned by `train` or `load`."""
+
+    contents: Contents
+    _traced_link: Traced | None = None
+    _runs: list[BinnedForest] | None = None
+
+    @property
+    def history(self) -> History:
+        """`history[data_set][metric]` holds one value per round."""
+        return self.contents.history
+
+    @property
+    def best_iteration(self) -> int | None:
+        """The best round, counted from 0, if early stopping was on."""
+        return self.contents.best_iteration
+
+    @property
+    def stop_reason(self) -> str:
+        """One of "completed", "early_stopping", "callback" and "interrupted"."""
+        return self.contents.stop_reason
+
+    @property
+    def intercept(self) -> Float[np.ndarray, " outputs"]:
+        return self.contents.intercept
+
+    @property
+    def forest(self) -> Forest:
+        return self.contents.forest
+
+    @property
+    def n_outputs(self) -> int:
+        return len(self.intercept)
+
+    @property
+    def n_rounds(self) -> int:
+        return len(self.forest.sizes) // self.n_outputs
+
+    def __repr__(self) -> str:
+        best = "" if self.best_iteration is None else f", best_iteration={self.best_iteration}"
+        return f"Model(n_rounds={self.n_rounds}, n_features={self.contents.n_features}, n_outputs={self.n_outputs}{best})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self.contents,)
+
+    def predict(
+        self,
+        X: ArrayLike,
+        *,
+        output_margin: bool = False,
+        iteration_range: tuple[int, int] | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
+        base_margin: ArrayLike | None = None,
+    ) -> np.ndarray:
+        """Predict one entry per row.
+
+        Args:
+            X: Features, as in training.
+            output_margin: Whether to skip the inverse link.
+            iteration_range: The rounds `(first, stop)` to add to the intercept. The default is all
+                of them, or after early stopping those up to the best.
+            extras: The arrays that the inverse link takes.
+            base_margin: An offset; required if the model was trained with one.
+        """
+        known = self.contents
+        features = arrays.as_features(X, known.missing)
+        features = arrays.in_order(
+            features, arrays.column_names(X), known.n_features, known.feature_names
+        )
+        link = None if output_margin else known.link
+        columns = arrays.as_extras(extras, len(features))
+        for name, like in link.extras.items() if link else ():
+            _check_extra(name, columns.get(name), like)
+        offset = None if base_margin is None else arrays.as_base_margin(base_margin, len(features))
+        margins = self.margins(features, offset, *self._rounds(iteration_range))
+        if link is None:
+            return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
+        with jax.enable_x64(margins.dtype == np.float64):
+            self._traced_link = self._traced_link or link.trace(self.n_outputs, margins.dtype)
+            return apply_link(link, self._traced_link, margins, columns)
+
+    def margins(
+        self, features: np.ndarray, base_margin: np.ndarray | None, first: int, stop: int
+    ) -> Float[np.ndarray, "outputs rows"]:
+        """The margins after rounds first..stop, for arrays that are already validated."""
+        if base_margin is None and self.contents.needs_base_margin:
+            raise ValueError("the model was trained with a base_margin, so it needs one here too")
+        margins = np.empty((self.n_outputs, len(features)), self.intercept.dtype)
+        margins[:] = self.intercept[:, None]
+        if base_margin is not None:
+            margins += arrays.by_output(base_margin, self.n_outputs).astype(margins.dtype)
+        self._runs = self._runs or bin_forest(self.forest)
+        add_trees(self._runs, features, margins, first * self.n_outputs, stop * self.n_outputs)
+        return margins
+
+    def _rounds(self, iteration_range: tuple[int, int] | None) -> tuple[int, int]:
+        if iteration_range is None:
+            return 0, self.n_rounds if self.best_iteration is None else self.best_iteration + 1
+        first, stop = iteration_range
+        if not 0 <= first <= stop <= self.n_rounds:
+            raise ValueError(
+                f"iteration_range must lie within (0, {self.n_rounds}), not {iteration_range}"
+            )
+        return first, stop
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one file. If this fails, whatever was at `path` is left as it was."""
+        storage.write(self.contents, path)
+
+
+def _check_extra(name: str, given: np.ndarray | None, like: np.ndarray) -> None:
+    if given is None:
+        raise ValueError(f"the inverse link needs extras[{name!r}]")
+    if given.shape[1:] != like.shape[1:]:
+        raise ValueError(
+            f"extras[{name!r}] has rows of shape {given.shape[1:]}, but {like.shape[1:]} in training"
+        )
+
+
+def load(path: str | os.PathLike[str], objective: Objective | None = None) -> Model:
+    """Read a model that `Model.save` wrote. No code from the file is run.
+
+    Args:
+        path: The file.
+        objective: Supplies the inverse link, if that is your own function.
+    """
+    contents = storage.read(path)
+    if objective is None:
+        return Model(contents)
+    function = getattr(objective, "inverse_link", None)
+    if contents.link is not None and function is not None:
+        return Model(contents._replace(link=contents.link._replace(function=function)))
+    if function is not None:
+        raise ValueError("the objective has an inverse_link, but the model was trained without one")
+    return Model(contents)

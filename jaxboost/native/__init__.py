@@ -1,0 +1,1 @@
+"""Tools for writing kernels in Numba. Nothing here knows of trees or losses."""

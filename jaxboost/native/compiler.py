@@ -1,0 +1,64 @@
+"""How kernels are compiled and cached on disk."""
+
+import hashlib
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core import event
+
+# Kernels allocate nothing and raise nothing, so they need no reference counts and no zero checks.
+_OPTIONS = {"cache": True, "error_model": "numpy", "_nrt": False}
+
+
+def _digest_of_kernel_sources() -> str:
+    package = Path(__file__).parent.parent
+    folders = ("native", "trees/kernels")
+    files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
+    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
+
+
+_DIGEST = _digest_of_kernel_sources()
+
+
+def _versioned(function: Callable[..., Any]) -> Callable[..., Any]:
+    # Numba notices edits only to a function's own file, not to the files that it calls into.
+    function.__qualname__ += f"_{_DIGEST}"
+    return function
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a function that Python calls, and let other threads run meanwhile."""
+    return numba.njit(nogil=True, **_OPTIONS)(_versioned(function))
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call, and which is cached as a part of them."""
+    options = _OPTIONS | {"cache": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(**options)(function)
+
+
+def c_function(function: Callable[..., Any]) -> Any:
+    """Compile, at once, a C function whose arguments and result are all 64-bit words."""
+    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
+    return numba.cfunc(signature, **_OPTIONS)(_versioned(function))
+
+
+class _CompilationNotice(event.Listener):
+    """Explains the wait the first time that a kernel is not found in the cache."""
+
+    shown = False
+
+    def on_start(self, started: Any) -> None:
+        module = started.data["dispatcher"].py_func.__module__ or ""
+        if module.startswith("jaxboost.") and not self.shown:
+            self.shown = True
+            print("jaxboost: compiling CPU kernels; later runs reuse them", file=sys.stderr)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompilationNotice())

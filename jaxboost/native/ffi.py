@@ -1,0 +1,156 @@
+"""The bridge from XLA's foreign function interface to Numba.
+
+Everything that depends on the layout of the structs in jaxlib's `xla/ffi/api/c_api.h` is here.
+Positions are in 8-byte words.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from llvmlite import binding, ir
+from numba import types
+from numba.core import cgutils
+from numba.np.arrayobj import populate_array
+
+from jaxboost.native.compiler import c_function, helper
+from jaxboost.native.simd import instruction
+
+_FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, _FRAME_ARGUMENTS, _FRAME_RESULTS = 1, 2, 3, 9, 14
+_BUFFER_DATA, _BUFFER_DIMS = 3, 5
+_EXTENSION_TYPE, _EXTENSION_METADATA, _ASKS_FOR_METADATA = 1, 3, 1
+_METADATA_VERSION, _METADATA_TRAITS = 3, 4
+_API_DESTROY_ERROR, _API_SCHEDULE = 8, 17
+_VERSION = 0 | 3 << 32  # major in the low half, minor in the high half
+
+_WORD = ir.IntType(64)
+
+
+def word_pointer(builder: Any, address: Any, index: Any) -> Any:
+    index = _WORD(index) if isinstance(index, int) else index
+    return builder.gep(builder.inttoptr(address, _WORD.as_pointer()), [index])
+
+
+def _array(context: Any, builder: Any, kind: Any, address: Any, shape: list[Any]) -> Any:
+    element = context.get_data_type(kind.dtype)
+    item_size = _WORD(context.get_abi_sizeof(element))
+    strides = [item_size]
+    for length in reversed(shape[1:]):
+        strides.insert(0, builder.mul(strides[0], length))
+    array = context.make_array(kind)(context, builder)
+    data = builder.inttoptr(address, element.as_pointer())
+    populate_array(array, data, shape, strides, item_size, meminfo=None)
+    return array._getvalue()
+
+
+def _buffer_reader(frame_word: int) -> Any:
+    def array_type(frame: Any, index: Any, dtype: Any, rank: Any, *last: Any) -> Any:
+        return types.Array(dtype.instance_type, rank.literal_value + len(last), "C")
+
+    @instruction(array_type)
+    def buffer(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
+        def read(address: Any, position: Any) -> Any:
+            return builder.load(word_pointer(builder, address, position))
+
+        frame, index, _, _, *last = values
+        described = read(read(frame, frame_word), index)
+        dims = read(described, _BUFFER_DIMS)
+        shape = [read(dims, axis) for axis in range(signature.args[3].literal_value)] + last
+        return _array(context, builder, signature.return_type, read(described, _BUFFER_DATA), shape)
+
+    return buffer
+
+
+# `argument(frame, index, dtype, rank[, last])` views a buffer as an array of its first `rank` axes,
+# and one more of length `last`. So two uint32 can be seen as an int64, which JAX cannot hold unless
+# x64 is on, and a complex64 as two float32.
+argument = _buffer_reader(_FRAME_ARGUMENTS)
+result = _buffer_reader(_FRAME_RESULTS)
+
+
+def _memory_reader(dtype: Any) -> Any:
+    @instruction(lambda address, count: dtype[::1])
+    def memory(context: Any, builder: Any, signature: Any, address: Any, count: Any) -> Any:
+        return _array(context, builder, signature.return_type, address, [count])
+
+    return memory
+
+
+# `words(address, count)` views memory as an array.
+words = _memory_reader(types.int64)
+floats = _memory_reader(types.float64)
+
+
+@instruction(lambda count: types.int64)
+def stack_space(context: Any, builder: Any, signature: Any, count: Any) -> Any:
+    """The address of `count` words that last until the calling function returns."""
+    space = cgutils.alloca_once(builder, ir.ArrayType(_WORD, signature.args[0].literal_value))
+    return builder.ptrtoint(space, _WORD)
+
+
+@instruction(lambda *words: types.int64)
+def call(context: Any, builder: Any, signature: Any, address: Any, *values: Any) -> Any:
+    """Call the C function at an address with words as arguments."""
+    kind = ir.FunctionType(_WORD, [_WORD] * len(values))
+    return builder.call(builder.inttoptr(address, kind.as_pointer()), values)
+
+
+def symbol(name: str, address: int) -> Any:
+    """A function that gives `address` to compiled code.
+
+    The linker fills it in, so code that was cached by another process gets this one's address.
+    """
+    name = f"jaxboost_{name}"
+    binding.add_symbol(name, address)
+
+    @instruction(lambda: types.int64)
+    def address_of(context: Any, builder: Any, signature: Any) -> Any:
+        found = builder.module.globals.get(name) or ir.GlobalVariable(builder.module, _WORD, name)
+        return builder.ptrtoint(found, _WORD)
+
+    return address_of
+
+
+_compiled = []  # machine code is freed with its Python object
+
+
+def task(function: Callable[..., int]) -> Any:
+    """Compile a C function. In compiled code, `function()` then gives its address."""
+    _compiled.append(c_function(function))
+    return symbol(function.__name__, _compiled[-1].address)
+
+
+def handler(function: Callable[[int], int]) -> str:
+    """Compile and register a handler, which takes a call frame and returns 0; give its name."""
+    _compiled.append(c_function(function))
+    name = f"jaxboost_{function.__name__}"
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(_compiled[-1].ctypes), platform="cpu")
+    return name
+
+
+@helper
+def answered_metadata_query(frame: int) -> bool:
+    """Every handler starts with this, and returns at once if it is true."""
+    extension = words(frame, 16)[_FRAME_EXTENSION]
+    if extension == 0 or np.int32(words(extension, 4)[_EXTENSION_TYPE]) != _ASKS_FOR_METADATA:
+        return False
+    metadata = words(words(extension, 4)[_EXTENSION_METADATA], 5)
+    metadata[_METADATA_VERSION] = _VERSION
+    metadata[_METADATA_TRAITS] = 0
+    return True
+
+
+@helper
+def schedule(frame: int, function: int) -> bool:
+    """Ask XLA's thread pool to call a C function some time; say whether it agreed."""
+    api = words(words(frame, 16)[_FRAME_API], 18)
+    address = stack_space(5)
+    request = words(address, 5)
+    request[0], request[1], request[2] = 40, 0, words(frame, 16)[_FRAME_CONTEXT]
+    request[3], request[4] = function, 0
+    error = call(api[_API_SCHEDULE], address)
+    if error != 0:
+        request[0], request[2] = 24, error
+        call(api[_API_DESTROY_ERROR], address)
+    return error == 0

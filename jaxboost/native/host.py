@@ -1,0 +1,48 @@
+"""Threads and memory for the kernels that run outside `jit`."""
+
+import math
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_ALIGNMENT = 64
+_LEAST_SHARED_WORK = 1_000_000  # in steps of about a nanosecond; starting threads takes 100,000
+
+
+def core_count() -> int:
+    """The number of cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def map_on_cores(
+    function: Callable[[Item], Result], items: Sequence[Item], *, work: int
+) -> list[Result]:
+    """Apply a function that releases the GIL to each item, on all cores if `work` repays it."""
+    threads = min(core_count(), len(items), work // _LEAST_SHARED_WORK)
+    if threads < 2:
+        return [function(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(function, items))
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
+    """An array that starts on a cache line, which lets JAX use it on a CPU without a copy."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    memory = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return memory[start : start + size].view(dtype).reshape(shape)
+
+
+def read_only(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
+    """A contiguous, read-only view or copy, so that Numba compiles one version of a kernel."""
+    with np.errstate(over="ignore"):
+        view = np.require(array, dtype, ["C", "A"]).view()
+    view.flags.writeable = False
+    return view

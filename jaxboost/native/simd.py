@@ -1,0 +1,214 @@
+"""Short vectors as a Numba type.
+
+LLVM maps them to whatever vector instructions the processor has. Arithmetic and comparisons work
+lane by lane, and a scalar on the right is broadcast. Arrays must be C-contiguous, and are indexed
+by the position of the first lane: an integer, or a tuple with one integer per axis.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+_I32 = ir.IntType(32)
+
+
+class Lanes(types.Type):
+    """The type of `count` numbers held in registers."""
+
+    def __init__(self, dtype: Any, count: int) -> None:
+        self.dtype, self.count = dtype, count
+        super().__init__(f"Lanes({dtype}, {count})")
+
+
+@register_model(Lanes)
+class _LanesModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, lanes: Lanes) -> None:
+        element = manager.lookup(lanes.dtype).get_value_type()
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.count))
+
+
+def instruction(result_type: Callable[..., Any]) -> Callable[[Callable[..., Any]], Any]:
+    """Make `emit(context, builder, signature, *values)` callable, inline, from compiled code.
+
+    `result_type` maps the types of the arguments to the type of the result.
+    """
+
+    def define(emit: Callable[..., Any]) -> Any:
+        def typer(typing_context: Any, *arguments: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+                inner = signature.return_type(*arguments)
+                result = emit(context, builder, inner, *cgutils.unpack_tuple(builder, values[0]))
+                return context.get_dummy_value() if result is None else result
+
+            return result_type(*arguments)(types.StarArgTuple.from_types(arguments)), generate
+
+        typer.__name__ = typer.__qualname__ = emit.__name__
+        return intrinsic(prefer_literal=True)(typer)
+
+    return define
+
+
+def _shuffle(builder: Any, first: Any, picks: Sequence[int], second: Any = None) -> Any:
+    mask = ir.Constant(ir.VectorType(_I32, len(picks)), list(picks))
+    return builder.shuffle_vector(first, second or ir.Constant(first.type, None), mask)
+
+
+def _as_lanes(context: Any, builder: Any, value: Any, given: Any, lanes: Lanes) -> Any:
+    if isinstance(given, Lanes):
+        return value
+    scalar = context.cast(builder, value, given, lanes.dtype)
+    empty = ir.Constant(context.get_value_type(lanes), None)
+    return _shuffle(builder, builder.insert_element(empty, scalar, _I32(0)), [0] * lanes.count)
+
+
+def _pointer(context: Any, builder: Any, signature: Any, array: Any, index: Any) -> Any:
+    array_type, index_type = signature.args[:2]
+    if isinstance(index_type, types.BaseTuple):
+        indices = zip(cgutils.unpack_tuple(builder, index), index_type, strict=True)
+    else:
+        indices = zip([index], [index_type], strict=True)
+    return cgutils.get_item_pointer(
+        context,
+        builder,
+        array_type,
+        context.make_array(array_type)(context, builder, array),
+        [context.cast(builder, value, given, types.intp) for value, given in indices],
+    )
+
+
+@instruction(lambda array, index, count: Lanes(array.dtype, count.literal_value))
+def load(context: Any, builder: Any, signature: Any, array: Any, index: Any, count: Any) -> Any:
+    pointer = _pointer(context, builder, signature, array, index)
+    vector = context.get_value_type(signature.return_type)
+    return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
+
+
+@instruction(lambda array, index, lanes: types.void)
+def store(context: Any, builder: Any, signature: Any, array: Any, index: Any, lanes: Any) -> None:
+    pointer = _pointer(context, builder, signature, array, index)
+    builder.store(lanes, builder.bitcast(pointer, lanes.type.as_pointer()), align=1)
+
+
+@instruction(lambda array, index: types.void)
+def prefetch(context: Any, builder: Any, signature: Any, array: Any, index: Any) -> None:
+    address = builder.bitcast(
+        _pointer(context, builder, signature, array, index), cgutils.voidptr_t
+    )
+    kind = ir.FunctionType(ir.VoidType(), [address.type, _I32, _I32, _I32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, _I32(0), _I32(3), _I32(1)])
+
+
+@instruction(lambda value, count: Lanes(types.unliteral(value), count.literal_value))
+def splat(context: Any, builder: Any, signature: Any, value: Any, count: Any) -> Any:
+    return _as_lanes(context, builder, value, signature.args[0], signature.return_type)
+
+
+@instruction(lambda lanes, dtype: Lanes(dtype.instance_type, lanes.count))
+def cast(context: Any, builder: Any, signature: Any, lanes: Any, dtype: Any) -> Any:
+    """Convert as C does. Integers are signed when they meet floats, and else unsigned."""
+    source, target = signature.args[0].dtype, signature.return_type.dtype
+    narrower = target.bitwidth < getattr(source, "bitwidth", 1)
+    convert = {
+        (True, True): builder.fptrunc if narrower else builder.fpext,
+        (True, False): builder.fptosi,
+        (False, True): builder.sitofp,
+        (False, False): builder.trunc if narrower else builder.zext,
+    }[isinstance(source, types.Float), isinstance(target, types.Float)]
+    return convert(lanes, context.get_value_type(signature.return_type))
+
+
+@instruction(lambda mask, chosen, other: other)
+def where(context: Any, builder: Any, signature: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    chosen = _as_lanes(context, builder, chosen, signature.args[1], signature.return_type)
+    return builder.select(mask, chosen, other)
+
+
+@instruction(lambda lanes, first: Lanes(lanes.dtype, lanes.count // 2))
+def every_other(context: Any, builder: Any, signature: Any, lanes: Any, first: Any) -> Any:
+    return _shuffle(builder, lanes, range(signature.args[1].literal_value, lanes.type.count, 2))
+
+
+@instruction(lambda lanes, count: Lanes(lanes.dtype, lanes.count * count.literal_value))
+def tile(context: Any, builder: Any, signature: Any, lanes: Any, count: Any) -> Any:
+    return _shuffle(builder, lanes, [*range(lanes.type.count)] * signature.args[1].literal_value)
+
+
+@instruction(lambda lanes: lanes.dtype)
+def last(context: Any, builder: Any, signature: Any, lanes: Any) -> Any:
+    return builder.extract_element(lanes, _I32(lanes.type.count - 1))
+
+
+def _scan(builder: Any, lanes: Any, combine: Callable[[Any, Any], Any], fill: Any) -> Any:
+    count, shift = lanes.type.count, 1
+    while shift < count:
+        lanes = combine(
+            lanes, _shuffle(builder, fill, range(count - shift, 2 * count - shift), lanes)
+        )
+        shift *= 2
+    return lanes
+
+
+@instruction(lambda lanes: lanes)
+def running_sum(context: Any, builder: Any, signature: Any, lanes: Any) -> Any:
+    add = builder.fadd if isinstance(signature.return_type.dtype, types.Float) else builder.add
+    return _scan(builder, lanes, add, ir.Constant(lanes.type, None))
+
+
+@instruction(lambda lanes: lanes)
+def running_max(context: Any, builder: Any, signature: Any, lanes: Any) -> Any:
+    def larger(a: Any, b: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+    return _scan(builder, lanes, larger, lanes)
+
+
+@instruction(lambda mask: types.int64)
+def bits(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
+    """The lanes of a comparison as the bits of an integer."""
+    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), ir.IntType(64))
+
+
+def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool) -> None:
+    @type_callable(function)
+    def result_type(context: Any) -> Any:
+        def typer(left: Any, right: Any) -> Lanes | None:
+            if not isinstance(left, Lanes):
+                return None
+            return Lanes(types.boolean, left.count) if compares else left
+
+        return typer
+
+    @lower_builtin(function, Lanes, types.Any)
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        right = _as_lanes(context, builder, values[1], signature.args[1], signature.args[0])
+        return emit(builder, signature.args[0].dtype, values[0], right)
+
+
+def _arithmetic(name: str) -> Callable[..., Any]:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        return getattr(builder, "f" + name if isinstance(dtype, types.Float) else name)(left, right)
+
+    return emit
+
+
+def _comparison(symbol: str) -> Callable[..., Any]:
+    def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+        if isinstance(dtype, types.Float):
+            compare = builder.fcmp_unordered if symbol == "!=" else builder.fcmp_ordered
+        else:
+            compare = builder.icmp_signed if dtype.signed else builder.icmp_unsigned
+        return compare(symbol, left, right)
+
+    return emit
+
+
+for _name in ("add", "sub", "mul", "and_"):
+    _define_operator(getattr(operator, _name), _arithmetic(_name), compares=False)
+for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">="}.items():
+    _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)

@@ -1,0 +1,150 @@
+"""Running the parts of a job on all cores, from inside an FFI handler.
+
+The handler posts the job on a board, and it and its helpers claim parts from an atomic counter.
+It waits only for parts that were claimed, so it never depends on a helper turning up. Helpers are
+borrowed from XLA's thread pool, and linger briefly, since waking a thread takes longer than most
+jobs. There is one board: a fit that finds another using it does the parts itself.
+"""
+
+import os
+import platform
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+
+from jaxboost.native import ffi
+from jaxboost.native.compiler import helper
+from jaxboost.native.host import aligned_zeros, core_count
+from jaxboost.native.simd import instruction
+
+MAX_THREADS = 64
+
+# Words of the board. Those that are written by different threads lie on different cache lines.
+_TAKEN, _THREADS = 0, 1
+_UNCLAIMED, _TASK, _FRAME, _JOB, _DISMISSED = 16, 17, 18, 19, 20
+_FINISHED = 32
+_HELPERS = 48
+
+_BACK = 1 << 32  # _UNCLAIMED is a range of parts: its start in the low half, its end in the high
+_LINGER_SPINS = 4096  # about 100 microseconds
+
+
+def thread_count() -> int:
+    return min(core_count(), MAX_THREADS)
+
+
+# A helper may turn up long after its job is over, so the board lives as long as the process.
+_memory = aligned_zeros((64,), np.int64)
+_memory[_THREADS] = thread_count()
+_board = ffi.symbol("board", _memory.ctypes.data)
+
+
+@instruction(lambda address, word: types.int64)
+def _read(context: Any, builder: Any, signature: Any, address: Any, word: Any) -> Any:
+    return builder.load_atomic(ffi.word_pointer(builder, address, word), "acquire", 8)
+
+
+@instruction(lambda address, word, value: types.void)
+def _write(context: Any, builder: Any, signature: Any, address: Any, word: Any, value: Any) -> None:
+    builder.store_atomic(value, ffi.word_pointer(builder, address, word), "release", 8)
+
+
+@instruction(lambda address, word, value: types.int64)
+def _add(context: Any, builder: Any, signature: Any, address: Any, word: Any, value: Any) -> Any:
+    return builder.atomic_rmw("add", ffi.word_pointer(builder, address, word), value, "acq_rel")
+
+
+@instruction(lambda address, word, old, new: types.boolean)
+def _swap(context: Any, builder: Any, signature: Any, address: Any, word: Any, *values: Any) -> Any:
+    outcome = builder.cmpxchg(
+        ffi.word_pointer(builder, address, word), *values, "acq_rel", "acquire"
+    )
+    return builder.extract_value(outcome, 1)
+
+
+@instruction(lambda spins: types.void)
+def _relax(context: Any, builder: Any, signature: Any, spins: Any) -> None:
+    """One turn of a busy wait. Some turns offer the core to whichever thread is being awaited."""
+
+    def call(name: str, result: Any) -> None:
+        kind = ir.FunctionType(result, [])
+        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+
+    if platform.machine().lower() in ("x86_64", "amd64"):
+        call("llvm.x86.sse2.pause", ir.VoidType())
+    if os.name == "posix":
+        turn = builder.and_(spins, spins.type(255))
+        with builder.if_then(builder.icmp_signed("==", turn, spins.type(255))):
+            call("sched_yield", ir.IntType(32))
+
+
+@helper
+def _work(from_back: bool) -> int:
+    """Do parts until none is left. Opposite ends keep each thread on the data in its own cache."""
+    board, done = _board(), 0
+    while True:
+        unclaimed = _read(board, _UNCLAIMED)
+        start, end = unclaimed % _BACK, unclaimed // _BACK
+        if start == end:
+            return done
+        if _swap(board, _UNCLAIMED, unclaimed, unclaimed - _BACK if from_back else unclaimed + 1):
+            # The job is read only after the claim, which keeps its owner from replacing it.
+            posted = ffi.words(board, 64)
+            ffi.call(posted[_TASK], posted[_FRAME], posted[_JOB], end - 1 if from_back else start)
+            _add(board, _FINISHED, 1)
+            done += 1
+
+
+@ffi.task
+def _help(unused: int) -> int:
+    spins = 0
+    while spins < _LINGER_SPINS and _read(_board(), _DISMISSED) == 0:
+        spins = 0 if _work(np.bool_(True)) else spins + 1
+        _relax(spins)
+    _add(_board(), _HELPERS, -1)
+    return 0
+
+
+@ffi.task
+def _share(task: int, frame: int, job: int, parts: int) -> int:
+    board = _board()
+    if parts == 1 or not _swap(board, _TAKEN, 0, 1):
+        for part in range(parts):
+            ffi.call(task, frame, job, part)
+        return 0
+    posted = ffi.words(board, 64)
+    posted[_TASK], posted[_FRAME], posted[_JOB] = task, frame, job
+    _write(board, _FINISHED, 0)
+    _write(board, _DISMISSED, 0)
+    _write(board, _UNCLAIMED, parts * _BACK)
+    for _ in range(min(parts, posted[_THREADS]) - 1 - _read(board, _HELPERS)):
+        if ffi.schedule(frame, _help()):
+            _add(board, _HELPERS, 1)
+    _work(np.bool_(False))
+    spins = 0
+    while _read(board, _FINISHED) < parts:
+        spins += 1
+        _relax(spins)
+    _write(board, _TAKEN, 0)
+    return 0
+
+
+@helper
+def run(task: int, frame: int, job: int, parts: int) -> None:
+    """Call `task(frame, job, part)` for each part, and return when all are done."""
+    ffi.call(_share(), task, frame, job, parts)
+
+
+@helper
+def dismiss() -> None:
+    """Hand the helpers back to XLA, which is about to need them for a pass over the rows."""
+    _write(_board(), _DISMISSED, 1)
+
+
+@helper
+def share_of(count: int, part: int, parts: int) -> tuple[int, int]:
+    """The range of `count` items that falls to one part."""
+    return count * part // parts, count * (part + 1) // parts

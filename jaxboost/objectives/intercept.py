@@ -1,0 +1,156 @@
+"""The constant margins that minimise a loss, whatever its shape or scale.
+
+Exact line searches run along the diagonal Newton direction while that helps, and then along each
+output in turn, which also settles outputs that are kinked or on very different scales.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+Point = Float[Array, " outputs"]
+Scalar = Float[Array, ""]
+
+_MAX_JOINT_SEARCHES = 30
+_MAX_SWEEPS = 20
+_MAX_EVALUATIONS = 200  # per line search
+_RUNAWAY = 1e15
+
+
+class Totals(NamedTuple):
+    """Sums over all rows at one constant; NaN where a row is not finite."""
+
+    loss: Scalar
+    loss_size: Scalar  # the sum of magnitudes, which sets the rounding error
+    gradient: Point
+    gradient_size: Point
+    curvature: Point
+
+
+Evaluate = Callable[[Point], Totals]
+
+
+class _Bracket(NamedTuple):
+    """A minimum lies downhill of `near`, by less than `width` times the direction."""
+
+    near: Point
+    totals: Totals
+    width: Scalar  # inf until a trial has gone too far
+    far_slope: Scalar
+    step: Scalar  # the next trial's distance from `near`
+    evaluations: Int32[Array, ""]
+
+
+class _Descent(NamedTuple):
+    point: Point
+    totals: Totals
+    turn: Int32[Array, ""]
+    settled_turns: Int32[Array, ""]  # outputs searched since one of them last moved the others
+
+
+def _eps(point: Point) -> float:
+    return float(jnp.finfo(point.dtype).eps)
+
+
+def _negligible_loss(point: Point, totals: Totals) -> Scalar:
+    return _eps(point) ** 1.5 * totals.loss_size
+
+
+def _unsettled(point: Point, totals: Totals) -> Bool[Array, " outputs"]:
+    """Whether the gradient is more than rounding error."""
+    noise = totals.gradient_size + jnp.maximum(totals.curvature, 0) * jnp.abs(point)
+    return jnp.abs(totals.gradient) > _eps(point) * noise
+
+
+def _line_search(
+    evaluate: Evaluate, point: Point, start: Totals, direction: Point, slack: Scalar
+) -> _Bracket:
+    """Move along a direction until the slope is within `slack` of its first value from zero."""
+    eps = _eps(point)
+
+    def slope(totals: Totals) -> Scalar:
+        return jnp.sum(totals.gradient * direction)
+
+    def is_level(point: Point, totals: Totals) -> Bool[Array, ""]:
+        settled = ~jnp.any((direction != 0) & _unsettled(point, totals))
+        return settled | (jnp.abs(slope(totals)) <= -slack * slope(start))
+
+    def searching(bracket: _Bracket) -> Bool[Array, ""]:
+        reach = jnp.where(bracket.width < jnp.inf, bracket.width, bracket.step)
+        resolved = jnp.all(jnp.abs(bracket.width * direction) <= eps * jnp.abs(bracket.near))
+        futile = -slope(bracket.totals) * reach <= _negligible_loss(point, start)
+        spent = (bracket.evaluations > 0) & (resolved | futile) | (
+            bracket.evaluations == _MAX_EVALUATIONS
+        )
+        return ~spent & ~is_level(bracket.near, bracket.totals)
+
+    def narrow(bracket: _Bracket) -> _Bracket:
+        trial = bracket.near + bracket.step * direction
+        found = evaluate(trial)
+        # A trial that is not finite fails these comparisons, and so counts as too far.
+        no_higher = found.loss <= bracket.totals.loss + 4 * eps * bracket.totals.loss_size
+        accepted = (
+            no_higher & jnp.isfinite(slope(found)) & ((slope(found) < 0) | is_level(trial, found))
+        )
+        near, totals, width, far_slope = jax.tree.map(
+            lambda moved, kept: jnp.where(accepted, moved, kept),
+            (trial, found, bracket.width - bracket.step, bracket.far_slope),
+            (bracket.near, bracket.totals, bracket.step, slope(found)),
+        )
+        # Interpolating is fast on smooth losses; bisecting every third time bounds the worst case.
+        interpolates = (far_slope > 0) & (bracket.evaluations % 3 != 2)
+        fraction = jnp.where(interpolates, slope(totals) / (slope(totals) - far_slope), 0.5)
+        step = jnp.where(width < jnp.inf, fraction * width, 2 * bracket.step)
+        return _Bracket(near, totals, width, far_slope, step, bracket.evaluations + 1)
+
+    one = jnp.ones((), point.dtype)
+    return lax.while_loop(
+        searching, narrow, _Bracket(point, start, jnp.inf * one, -one, one, jnp.int32(0))
+    )
+
+
+def _direction(point: Point, totals: Totals, turn: Int32[Array, ""]) -> Point:
+    """Newton's step for all outputs in the first turns, and later for one output."""
+    newton = jnp.abs(totals.gradient) / totals.curvature
+    curved = (newton > 0) & jnp.isfinite(newton)
+    size = jnp.where(curved, newton, jnp.where(point == 0, 1, jnp.abs(point) / 16))
+    own_turn = jnp.arange(len(point)) == (turn - _MAX_JOINT_SEARCHES) % len(point)
+    chosen = jnp.where(turn < _MAX_JOINT_SEARCHES, curved, own_turn) & _unsettled(point, totals)
+    return jnp.where(chosen, -jnp.sign(totals.gradient) * size, 0)
+
+
+def fit_intercept(
+    evaluate: Evaluate, guesses: Float[Array, "guesses outputs"]
+) -> tuple[Point, Bool[Array, ""]]:
+    """Descend from the best of some guesses. Also say whether the loss fell without bound."""
+    n_outputs = guesses.shape[1]
+
+    def descending(descent: _Descent) -> Bool[Array, ""]:
+        in_time = descent.turn < _MAX_JOINT_SEARCHES + _MAX_SWEEPS * n_outputs
+        return in_time & (descent.settled_turns < n_outputs)
+
+    def descend(descent: _Descent) -> _Descent:
+        point, totals, turn, settled_turns = descent
+        joint = turn < _MAX_JOINT_SEARCHES
+        slack = jnp.where(joint, 0.1, 0).astype(point.dtype)
+        end = _line_search(evaluate, point, totals, _direction(point, totals, turn), slack)
+        gained = totals.loss - end.totals.loss > _negligible_loss(point, totals)
+        turn = jnp.where(joint & ~gained, _MAX_JOINT_SEARCHES, turn + 1)
+        return _Descent(
+            end.near, end.totals, turn, jnp.where(joint, 0, jnp.where(gained, 1, settled_turns + 1))
+        )
+
+    tried = lax.map(evaluate, guesses)
+    usable = jnp.isfinite(tried.loss) & jnp.isfinite(tried.gradient).all(axis=1)
+    best = jnp.argmin(jnp.where(usable, tried.loss, jnp.inf))
+    first_turn = jnp.int32(_MAX_JOINT_SEARCHES if n_outputs == 1 else 0)
+    start = _Descent(
+        guesses[best], Totals(*(field[best] for field in tried)), first_turn, jnp.int32(0)
+    )
+    end = lax.while_loop(descending, descend, start)
+    far_away = jnp.abs(end.point).max() > _RUNAWAY * (1 + jnp.abs(guesses).max())
+    return end.point, (end.totals.loss < 0) & (far_away | (end.totals.loss < -(_RUNAWAY**2)))

@@ -1,0 +1,38 @@
+"""What Newton steps do with a negative or vanishing Hessian."""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+Hessians = Float[Array, " rows"]
+Floor = Float[Array, ""]
+
+
+def clip(h: Hessians, floor: Floor) -> Hessians:
+    """Treat a concave row as flat."""
+    return jnp.maximum(h, floor)
+
+
+def absolute(h: Hessians, floor: Floor) -> Hessians:
+    """Treat a concave row as equally convex."""
+    return jnp.maximum(jnp.abs(h), floor)
+
+
+def damp(h: Hessians, floor: Floor) -> Hessians:
+    """Add the same amount to every row: the least that lifts them all to the floor."""
+    # Shifting first keeps a floor that is tiny beside the least Hessian from being rounded away.
+    least = jnp.min(h)
+    return jnp.where(least < floor, (h - least) + floor, h)
+
+
+def unguarded(h: Hessians, floor: Floor) -> Hessians:
+    return h
+
+
+SAFEGUARDS: dict[str, Callable[[Hessians, Floor], Hessians]] = {
+    "clip": clip,
+    "abs": absolute,
+    "damp": damp,
+    "none": unguarded,
+}

@@ -1,0 +1,89 @@
+"""Freezing a user's function as it is now.
+
+Compiled code is keyed on what a function computes, not on the function object. An edited global
+therefore takes effect, and a lambda that is written twice compiles once.
+"""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend import core
+
+
+class Traced:
+    """A function traced for arguments like the examples; equal to any that computes the same."""
+
+    def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
+        # JAX remembers traces by function object, so it must be shown a new one.
+        trace = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)
+        self.jaxpr, self.result_shapes = trace(*examples)
+        parts = [str(jax.tree.structure((examples, self.result_shapes))), *_describe(self.jaxpr)]
+        self.digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
+
+    def __call__(self, *arguments: Any) -> Any:
+        results = core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(jax.tree.structure(self.result_shapes), results)
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Traced) and self.digest == other.digest
+
+    def uses_first_argument(self) -> bool:
+        """Whether the first result is computed from the first argument."""
+        jaxpr = self.jaxpr.jaxpr
+        reached = {id(jaxpr.invars[0])}
+        for equation in jaxpr.eqns:
+            if any(id(variable) in reached for variable in equation.invars):
+                reached.update(id(variable) for variable in equation.outvars)
+        return id(jaxpr.outvars[0]) in reached
+
+
+def _describe(value: Any) -> Iterator[str]:
+    if hasattr(value, "consts") and hasattr(value, "jaxpr"):
+        yield from map(_describe_constant, value.consts)
+        yield from _describe_jaxpr(value.jaxpr)
+    elif isinstance(value, core.Jaxpr):
+        yield from _describe_jaxpr(value)
+    elif isinstance(value, tuple | list):
+        yield f"sequence{len(value)}"
+        for item in value:
+            yield from _describe(item)
+    else:
+        yield _describe_constant(value) if isinstance(value, np.ndarray) else repr(value)
+
+
+def _describe_constant(value: Any) -> str:
+    if isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    return f"{array.dtype.str}{array.shape}{hashlib.sha256(array.tobytes()).hexdigest()}"
+
+
+def _describe_jaxpr(jaxpr: Any) -> Iterator[str]:
+    numbers: dict[Any, int] = {}
+
+    def name(variable: Any) -> str:
+        if isinstance(variable, core.Literal):
+            return _describe_constant(variable.val)
+        return f"v{numbers.setdefault(variable, len(numbers))}"
+
+    yield from (
+        f"{name(variable)}:{variable.aval}" for variable in [*jaxpr.constvars, *jaxpr.invars]
+    )
+    for equation in jaxpr.eqns:
+        yield equation.primitive.name
+        yield from map(name, [*equation.invars, *equation.outvars])
+        # A custom derivative rule is a new object on every trace. Its effect is already in the
+        # jaxpr, since derivatives are taken before freezing.
+        has_rule = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+        for key, parameter in sorted(equation.params.items()):
+            if not has_rule or key == "call_jaxpr":
+                yield key
+                yield from _describe(parameter)
+    yield "returns"
+    yield from map(name, jaxpr.outvars)

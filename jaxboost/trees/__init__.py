@@ -1,0 +1,1 @@
+"""Growing trees from sums over rows, and predicting with them. Nothing here knows of losses."""

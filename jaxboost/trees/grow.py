@@ -1,0 +1,164 @@
+"""Growing one tree.
+
+Every node is split if its best candidate gains enough and its depth allows, so the tree is the
+level-wise one whatever the order of visits. Nodes are taken a tile at a time from a stack, deepest
+first, so that only two tiles of histograms per level are ever alive.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float32, Int32
+
+from jaxboost.data.bins import END_CELL, Bins
+from jaxboost.trees.gain import Penalties, leaf_score, least_gain
+from jaxboost.trees.kernels.layout import (
+    CHILD_SLOT,
+    LEFT,
+    POSITION,
+    ROUTE_COLUMNS,
+    Capacity,
+    Channels,
+    Kernels,
+    Sides,
+)
+
+MAX_DEPTH = 30  # a node's position must fit an int32
+
+# Maps the positions of nodes at one depth to the features that each may split on.
+FeatureFilter = Callable[[Int32[Array, " batch"], Int32[Array, ""]], Bool[Array, "batch features"]]
+
+
+class Structure(NamedTuple):
+    """A tree before it has leaf values. Nodes that are not in use hold zeros."""
+
+    splits: Int32[Array, "nodes 5"]  # a table of routes, and the POSITION of nodes that split
+    gains: Float32[Array, " nodes"]
+    sums: Float32[Array, "nodes channels"]
+
+    @property
+    def routes(self) -> Int32[Array, "nodes 4"]:
+        return self.splits[..., :ROUTE_COLUMNS]
+
+
+class _Growth(NamedTuple):
+    tree: Structure
+    n_nodes: Int32[Array, ""]
+    stack: Int32[
+        Array, "slots 7"
+    ]  # rows of a plan, for nodes whose children are yet to be searched
+    height: Int32[Array, ""]
+    plan: Int32[Array, "tile 8"]  # the nodes whose children `sides` describes
+    workspace: Any
+    sides: Sides
+
+
+def node_capacity(max_depth: int, n_rows: int) -> int:
+    return min(2 ** (max_depth + 1), 2 * n_rows) - 1
+
+
+def _depth(position: Int32[Array, "*nodes"]) -> Int32[Array, "*nodes"]:
+    return 31 - lax.clz(position)
+
+
+def _ranks(chosen: Bool[Array, " batch"]) -> tuple[Int32[Array, " batch"], Int32[Array, ""]]:
+    """How many are chosen before each, and in all."""
+    index = jnp.arange(len(chosen) + 1)
+    counts = jnp.sum(chosen[None] & (index[None, :-1] < index[:, None]), axis=1, dtype=jnp.int32)
+    return counts[:-1], counts[-1]
+
+
+def _put(
+    table: Array, rows: Int32[Array, " batch"], values: Array, keep: Bool[Array, " batch"]
+) -> Array:
+    rows = jnp.where(keep, rows, len(table))
+    return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)
+
+
+def _search(
+    kernels: Kernels,
+    bins: Bins,
+    penalties: Penalties,
+    features: FeatureFilter,
+    max_depth: int,
+    growth: _Growth,
+) -> _Growth:
+    """Choose splits for the children of the plan's nodes, and stack those that can go deeper."""
+    tree, plan, sides = growth.tree, growth.plan, growth.sides
+    batch = jnp.arange(2 * len(plan), dtype=jnp.int32)
+    nodes = jnp.repeat(plan[:, LEFT], 2) + batch % 2
+    positions = 2 * jnp.repeat(plan[:, POSITION], 2) + batch % 2
+    depth = _depth(positions[1])
+
+    scores = leaf_score(sides[0], penalties) + leaf_score(sides[1], penalties)
+    scores = jnp.where(bins.is_candidate[None], scores, -jnp.inf)
+    choice = kernels.best_candidates(bins, sides, scores, features(positions, depth))
+    parent_score = leaf_score(tree.sums[nodes].T, penalties)
+    gain = choice.score - parent_score
+    splits = (nodes >= 0) & (gain >= least_gain(parent_score, penalties)) & (gain > 0)
+    splits &= gain < jnp.inf
+
+    rank, n_splits = _ranks(splits)
+    left = growth.n_nodes + 2 * rank
+    slots = depth * len(batch) + batch
+    rows = jnp.column_stack([choice.route, left, positions, nodes, slots])
+    children = jnp.repeat(left, 2) + jnp.tile(batch[:2], len(batch))
+    tree = Structure(
+        _put(tree.splits, nodes, rows[:, : POSITION + 1], splits),
+        _put(tree.gains, nodes, gain, splits),
+        _put(tree.sums, children, choice.sums.reshape(len(children), -1), jnp.repeat(splits, 2)),
+    )
+    return growth._replace(
+        tree=tree,
+        n_nodes=growth.n_nodes + 2 * n_splits,
+        stack=_put(growth.stack, growth.height + rank, rows, splits),
+        height=growth.height + jnp.where(depth + 1 < max_depth, n_splits, 0),
+    )
+
+
+def _pop(max_depth: int, growth: _Growth) -> _Growth:
+    """Plan to split the nodes on top of the stack that share the topmost's depth."""
+    tile = len(growth.plan)
+    index = jnp.arange(tile, dtype=jnp.int32)
+    rows = growth.stack[jnp.maximum(growth.height - 1 - index, 0)]
+    depths = _depth(rows[:, POSITION])
+    taken = (index < growth.height) & (depths == depths[0])
+    child_slots = jnp.where(depths + 2 < max_depth, 2 * ((depths + 1) * tile + index), -1)
+    plan = jnp.where(taken[:, None], jnp.column_stack([rows, child_slots]), -2)
+    return growth._replace(plan=plan, height=growth.height - taken.sum(dtype=jnp.int32))
+
+
+def grow(
+    kernels: Kernels,
+    bins: Bins,
+    channels: Channels,
+    sampled: Bool[Array, " rows"],
+    features: FeatureFilter,
+    penalties: Penalties,
+    max_depth: int,
+) -> Structure:
+    """Grow a tree on the sampled rows. The channels are those that `gain.Sums` lists."""
+    tile = kernels.tile_size(bins, len(channels), max_depth)
+    capacity = Capacity(node_capacity(max_depth, bins.n_rows), tile, 2 * tile * max_depth)
+    workspace, sides = kernels.open_root(bins, channels, sampled, capacity)
+    root_sums = sides[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
+    tree = Structure(
+        jnp.zeros((capacity.nodes, POSITION + 1), jnp.int32),
+        jnp.zeros(capacity.nodes, jnp.float32),
+        jnp.zeros((capacity.nodes, len(channels)), jnp.float32).at[0].set(root_sums),
+    )
+    # The root is the right child of a parent at position 0, whose left child is no node.
+    plan = (
+        jnp.full((tile, CHILD_SLOT + 1), -2, jnp.int32).at[0, LEFT].set(-1).at[0, POSITION].set(0)
+    )
+    stack = jnp.zeros((capacity.slots, CHILD_SLOT), jnp.int32)
+
+    def advance(growth: _Growth) -> _Growth:
+        growth = _pop(max_depth, _search(kernels, bins, penalties, features, max_depth, growth))
+        workspace, sides = kernels.split_nodes(bins, growth.workspace, growth.sides, growth.plan)
+        return growth._replace(workspace=workspace, sides=sides)
+
+    start = _Growth(tree, jnp.int32(1), stack, jnp.int32(0), plan, workspace, sides)
+    return lax.while_loop(lambda growth: growth.plan[0, LEFT] >= -1, advance, start).tree

@@ -1,0 +1,117 @@
+"""The CPU kernels: Numba functions that XLA calls from inside `jit`.
+
+Importing this compiles them, or loads them from Numba's cache. `layout.Kernels` says what each does.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import ShapeDtypeStruct as Buffer
+from jaxtyping import Array, Bool, Complex64, Float32, Int32
+
+from jaxboost.data.bins import Bins
+from jaxboost.native.team import thread_count
+from jaxboost.trees.kernels.cpu import fixed_point, growth, leaves
+from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Sides
+
+_CELLS_PER_TILE = 2048
+_MAX_COPIED_NODES = 1024
+
+
+class Workspace(NamedTuple):
+    pairs: Complex64[Array, "planes rows"]
+    buffers: Sequence[Array]  # in the order of the `workspace` module, up to the sides
+
+
+def _call(name: str, results: Any, *arguments: Array, **options: Any) -> Any:
+    return jax.ffi.ffi_call(name, results, vmap_method="sequential", **options)(*arguments)
+
+
+def _int64(*shape: int) -> Buffer:
+    return Buffer((*shape, 2), jnp.uint32)
+
+
+def _interleave(channels: Channels) -> Complex64[Array, "planes rows"]:
+    # As a complex number, a pair is computed in one vectorised pass; `stack` would take two.
+    padded = (*channels, jnp.zeros_like(channels[0]))
+    return jnp.stack([jax.lax.complex(*padded[i : i + 2]) for i in range(0, len(channels), 2)])
+
+
+def _scales(pairs: Complex64[Array, "planes rows"]) -> Buffer:
+    return Buffer((2, 2 * len(pairs)), jnp.float32)
+
+
+def tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
+    # One node's histogram at a time stays in cache; only tiny ones are worth batching.
+    return max(1, min(_CELLS_PER_TILE // bins.n_cells, 4))
+
+
+def open_root(
+    bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
+) -> tuple[Workspace, Sides]:
+    pairs = _interleave(channels)
+    results = (
+        _scales(pairs),
+        Buffer(sampled.shape, jnp.uint32),
+        Buffer(sampled.shape, jnp.uint32),
+        Buffer((capacity.nodes, 2), jnp.int32),
+        _int64(thread_count(), len(pairs), bins.n_cells, 2),
+        _int64(capacity.slots, len(channels), bins.n_cells),
+        Buffer((2, len(channels), 2 * capacity.tile, *bins.is_candidate.shape), jnp.float32),
+    )
+    arguments = (pairs, bins.by_row, bins.by_feature, bins.features, sampled)
+    *buffers, sides = _call(growth.open_root, results, *arguments)
+    return Workspace(pairs, buffers), sides
+
+
+def split_nodes(
+    bins: Bins, workspace: Workspace, sides: Sides, plan: Int32[Array, "tile 8"]
+) -> tuple[Workspace, Sides]:
+    fixed = (workspace.pairs, bins.by_row, bins.by_feature, bins.features, plan)
+    updated = (*workspace.buffers, sides)
+    *buffers, sides = _call(
+        growth.split_nodes,
+        [Buffer(buffer.shape, buffer.dtype) for buffer in updated],
+        *fixed,
+        *updated,
+        input_output_aliases={len(fixed) + index: index for index in range(len(updated))},
+    )
+    return Workspace(workspace.pairs, buffers), sides
+
+
+def best_candidates(
+    bins: Bins,
+    sides: Sides,
+    scores: Float32[Array, "nodes directions cells"],
+    allowed: Bool[Array, "nodes features"],
+) -> Choice:
+    _, n_channels, n_nodes, *_ = sides.shape
+    results = (
+        Buffer((n_nodes, 3), jnp.int32),
+        Buffer((n_nodes,), jnp.float32),
+        Buffer((n_nodes, 2, n_channels), jnp.float32),
+    )
+    return Choice(*_call(growth.best_candidates, results, bins.features, sides, scores, allowed))
+
+
+def find_leaves(bins: Bins, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
+    return _call(leaves.find_leaves, Buffer((bins.n_rows,), jnp.int32), bins.by_feature, routes)
+
+
+def sum_by_leaf(
+    channels: Channels, leaves: Int32[Array, " rows"] | None, n_nodes: int
+) -> Float32[Array, "2 channels nodes"]:
+    if leaves is None:
+        padding = -len(channels[0]) % fixed_point.ROW_MULTIPLE
+        channels = tuple(jnp.pad(channel, (0, padding)) for channel in channels)
+    pairs = _interleave(channels)
+    parts = max(1, min(thread_count(), pairs.shape[1] // max(fixed_point.ROWS_PER_PART, n_nodes)))
+    results = (
+        _scales(pairs),
+        Buffer((2, len(channels), n_nodes), jnp.float32),
+        _int64(parts, 4 if n_nodes <= _MAX_COPIED_NODES else 1, n_nodes, 2),
+    )
+    leaves = jnp.zeros(0, jnp.int32) if leaves is None else leaves
+    return _call(fixed_point.sum_by_leaf, results, pairs, leaves)[1]

@@ -1,0 +1,39 @@
+"""The handler that finds every row's leaf in one tree."""
+
+import numpy as np
+
+from jaxboost.data.bins import BLOCK
+from jaxboost.native import ffi, simd, team
+from jaxboost.trees.kernels.cpu.fixed_point import ROWS_PER_PART
+from jaxboost.trees.kernels.layout import LEFT
+from jaxboost.trees.kernels.traversal import MAX_SWEPT_NODES, sweep, walk
+
+
+@ffi.task
+def _find_part(frame: int, parts: int, part: int) -> int:
+    by_feature = ffi.argument(frame, 0, np.uint8, 2)
+    routes = ffi.argument(frame, 1, np.int32, 2)
+    leaves = ffi.result(frame, 0, np.int32, 1)
+    n_nodes = node = 1
+    while node <= n_nodes:
+        n_nodes = max(n_nodes, routes[node - 1, LEFT] + 2 if routes[node - 1, LEFT] else 0)
+        node += 1
+    routes = routes[:n_nodes]
+    first, stop = team.share_of(leaves.size // BLOCK, part, parts)
+    for start in range(first * BLOCK, stop * BLOCK, BLOCK):
+        if n_nodes <= MAX_SWEPT_NODES:
+            simd.store(leaves, start, simd.cast(sweep(by_feature, start, routes), np.int32))
+        else:
+            walk(by_feature, start, routes, leaves[start : start + BLOCK])
+    return 0
+
+
+@ffi.handler
+def find_leaves(frame: int) -> int:
+    if ffi.answered_metadata_query(frame):
+        return 0
+    n_rows = ffi.result(frame, 0, np.int32, 1).size
+    parts = max(1, min(n_rows // ROWS_PER_PART, team.MAX_THREADS))
+    team.run(_find_part(), frame, parts, parts)
+    team.dismiss()
+    return 0

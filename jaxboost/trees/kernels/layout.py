@@ -1,0 +1,83 @@
+"""The arrays that growth and the kernels exchange, whatever the platform."""
+
+from typing import Any, NamedTuple, Protocol
+
+from jaxtyping import Array, Bool, Float32, Int32
+
+from jaxboost.data.bins import Bins
+
+# Columns of a table of routes, which has one row per node. A row goes to child LEFT + 1 when its
+# bin of FEATURE is above BIN and is not MISSING_BIN, and else to LEFT. MISSING_BIN is therefore 0
+# when missing values go right. LEFT is 0 at a leaf, and above the node's own number elsewhere.
+FEATURE, BIN, MISSING_BIN, LEFT = range(4)
+ROUTE_COLUMNS = 4
+
+# A plan is a table of routes for the nodes to split now, with these columns too. POSITION is 1 at
+# the root, and 2p and 2p + 1 for the children of p. SLOT holds the node's histogram, and its
+# children's go to CHILD_SLOT and the next, unless that is -1. Unused rows have LEFT below 0.
+POSITION, NODE, SLOT, CHILD_SLOT = range(4, 8)
+
+FIXED_POINT_BITS = 61  # a channel's sum of magnitudes is scaled to just under 2**61
+MAX_SCALE_EXPONENT = 126  # a scale and its inverse are both normal float32 numbers
+
+Channels = tuple[Float32[Array, " rows"], ...]
+# For each candidate split, the sums of each channel over the rows that would go left and right.
+# Direction 0 sends missing values right and direction 1 left. Nodes come two to a row of the plan.
+Sides = Float32[Array, "2 channels nodes directions cells"]
+
+
+class Capacity(NamedTuple):
+    """The fixed sizes of a tree's working memory."""
+
+    nodes: int
+    tile: int  # rows in a plan
+    slots: int
+
+
+class Choice(NamedTuple):
+    """The best candidate of each node."""
+
+    route: Int32[Array, "nodes 3"]  # FEATURE, BIN and MISSING_BIN
+    score: Float32[Array, " nodes"]  # -inf if there is no candidate
+    sums: Float32[Array, "nodes 2 channels"]
+
+
+class Kernels(Protocol):
+    """What a platform provides. Sums are exact, so every platform gives the same numbers."""
+
+    def tile_size(self, bins: Bins, n_channels: int, max_depth: int) -> int:
+        """How many nodes to split at once."""
+
+    def open_root(
+        self, bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
+    ) -> tuple[Any, Sides]:
+        """A workspace with the sampled rows in node 0 and slot 1, and their sides at index 1."""
+
+    def split_nodes(
+        self, bins: Bins, workspace: Any, sides: Sides, plan: Int32[Array, "tile 8"]
+    ) -> tuple[Any, Sides]:
+        """Move each planned node's rows to its children, and overwrite `sides` with theirs."""
+
+    def best_candidates(
+        self,
+        bins: Bins,
+        sides: Sides,
+        scores: Float32[Array, "nodes directions cells"],
+        allowed: Bool[Array, "nodes features"],
+    ) -> Choice:
+        """The highest score among allowed features; NaN never wins.
+
+        Ties go as in XGBoost: to the lowest feature, then to direction 0 and its lowest bin, then
+        to direction 1 and its highest bin.
+        """
+
+    def find_leaves(self, bins: Bins, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
+        """The leaf that each row reaches."""
+
+    def sum_by_leaf(
+        self, channels: Channels, leaves: Int32[Array, " rows"] | None, n_nodes: int
+    ) -> Float32[Array, "2 channels nodes"]:
+        """Sums as a rounded part and a remainder; NaN for a channel that is not finite.
+
+        With no `leaves`, every row is in node 0.
+        """
