@@ -7,21 +7,49 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32
 
-from jaxboost.boosting import step as core
+from jaxboost.boosting.leaves import moved
 from jaxboost.boosting.params import Settings
-from jaxboost.boosting.problem import Margins, Rows
-from jaxboost.boosting.step import Method, Round, State
-from jaxboost.boosting.updates import moved
+from jaxboost.boosting.problem import Margins, Problem, map_first_axis
+from jaxboost.boosting.step import Method, Round, State, step
 from jaxboost.data.bins import Bins
+from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.trees.grow import node_capacity
 from jaxboost.trees.kernels import compiler_options
 
 _MAX_ROUNDS = 128
 _MAX_NODES = 1 << 18
 _MAX_KEPT_MARGINS = 1 << 21
-_CACHED_METHODS = 32
+_CACHED_PROGRAMS = 64
+
+Carried = tuple[State, tuple[Margins, ...]]  # with the margins of the evaluation sets
+
+
+@functools.lru_cache(maxsize=_CACHED_PROGRAMS)
+def _jitted(function: Callable[..., Any], static: Any, donates: bool) -> Callable[..., Any]:
+    # JAX keeps compiled code for as long as the function lives, so each entry has its own.
+    return jax.jit(
+        functools.partial(function),
+        static_argnums=0,
+        donate_argnums=(1,) * donates,
+        compiler_options=compiler_options(),
+    )
+
+
+def run_compiled(
+    function: Callable[..., Any], static: Any, *arguments: Any, donates: bool = False
+) -> Any:
+    """`function(static, *arguments)`, compiled once for equal `static`s. It may consume the first argument."""
+    return _jitted(function, static, donates)(static, *arguments)
+
+
+class Schedule(NamedTuple):
+    """What a chunk's compiled code depends on, apart from shapes."""
+
+    method: Method
+    watched_losses: tuple[FrozenLoss, ...]
+    keeps_margins: bool
 
 
 class Watched(NamedTuple):
@@ -31,88 +59,67 @@ class Watched(NamedTuple):
     rows: Rows
 
 
-class Chunk(NamedTuple):
-    """Records with a leading axis of rounds, of which the first `n_rounds` were run."""
+class Records(NamedTuple):
+    """What a round leaves behind. A chunk's records have a leading axis of rounds."""
 
-    n_rounds: Int32[Array, ""]
-    rounds: Round
-    watched_losses: tuple[Float[Array, " rounds"], ...]
-    watched_margins: tuple[Float[Array, "rounds outputs rows"], ...]  # if they were asked for
+    made: Round
+    watched_losses: tuple[Float[Array, ""], ...]
+    watched_margins: tuple[Margins, ...]  # if they were asked for
 
 
 def _capacity(method: Method, state: State, kept: tuple[Margins, ...]) -> int:
     n_outputs, n_rows = state.margins.shape
     by_nodes = _MAX_NODES // (n_outputs * node_capacity(method.max_depth, n_rows))
-    return max(1, min(_MAX_ROUNDS, by_nodes, _MAX_KEPT_MARGINS // (1 + sum(m.size for m in kept))))
+    return max(
+        1, min(_MAX_ROUNDS, by_nodes, _MAX_KEPT_MARGINS // (1 + sum(own.size for own in kept)))
+    )
 
 
-def _run_chunk(
-    method: Method,
-    keeps_margins: bool,
-    carried: tuple[State, tuple[Margins, ...]],
+def run_chunk(
+    schedule: Schedule,
+    carried: Carried,
     settings: Settings,
     bins: Bins,
     rows: Rows,
     watched: tuple[Watched, ...],
     n_rounds: Int32[Array, ""],
-) -> tuple[tuple[State, tuple[Margins, ...]], Chunk]:
+) -> tuple[Int32[Array, ""], Carried, Records]:
     """Run up to `n_rounds`, stopping when the records are full or after a round that fails."""
+    method = schedule.method
 
     def follow(data: Watched, margins: Margins, made: Round) -> Margins:
         find = functools.partial(method.kernels.find_leaves, data.bins)
-        return moved(margins, made.values, core.for_each_output(find, made.trees.routes))
+        return moved(margins, made.values, map_first_axis(find, made.trees.routes))
 
     @jax.jit  # so that it is traced once, both for its shapes and for the loop
-    def one_round(carried: Any) -> tuple[Any, tuple[Any, ...]]:
-        state, made = core.step(method, settings, bins, rows, carried[0])
-        margins = tuple(follow(*pair, made) for pair in zip(watched, carried[1], strict=True))
-        losses = tuple(
-            method.problem(data.rows).mean_loss(own)
-            for data, own in zip(watched, margins, strict=True)
+    def one_round(carried: Carried) -> tuple[Carried, Records]:
+        state, made = step(method, settings, bins, rows, carried[0])
+        margins = tuple(
+            follow(data, own, made) for data, own in zip(watched, carried[1], strict=True)
         )
-        return (state, margins), (made, losses, margins if keeps_margins else ())
-
-    capacity = _capacity(method, carried[0], carried[1] if keeps_margins else ())
-
-    def running(loop: tuple[Any, Chunk]) -> Array:
-        chunk = loop[1]
-        last = jnp.maximum(chunk.n_rounds - 1, 0)
-        latest = jnp.stack([losses[last] for losses in (chunk.rounds.loss, *chunk.watched_losses)])
-        return (chunk.n_rounds < jnp.minimum(n_rounds, capacity)) & jnp.isfinite(latest).all()
-
-    def advance(loop: tuple[Any, Chunk]) -> tuple[Any, Chunk]:
-        carried, record = one_round(loop[0])
-        done, *records = loop[1]
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=done, axis=0)
-        return carried, Chunk(done + 1, *jax.tree.map(put, tuple(records), record))
+        sets = zip(schedule.watched_losses, watched, margins, strict=True)
+        losses = tuple(
+            Problem(loss, method.kernels, data.rows, state.params).mean_loss(own)
+            for loss, data, own in sets
+        )
+        return (state, margins), Records(made, losses, margins if schedule.keeps_margins else ())
 
     shapes = one_round.eval_shape(carried)[1]
+    capacity = _capacity(method, carried[0], shapes.watched_margins)
+
+    def running(loop: tuple[Array, Carried, Records]) -> Bool[Array, ""]:
+        done, _, records = loop
+        latest = [
+            losses[jnp.maximum(done - 1, 0)]
+            for losses in (records.made.loss, *records.watched_losses)
+        ]
+        return (done < jnp.minimum(n_rounds, capacity)) & jnp.isfinite(jnp.stack(latest)).all()
+
+    def advance(loop: tuple[Array, Carried, Records]) -> tuple[Array, Carried, Records]:
+        done, carried, records = loop
+        carried, record = one_round(carried)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=done, axis=0)
+        return done + 1, carried, jax.tree.map(put, records, record)
+
     empty = jax.tree.map(lambda like: jnp.zeros((capacity, *like.shape), like.dtype), shapes)
-    return lax.while_loop(running, advance, (carried, Chunk(jnp.int32(0), *empty)))
-
-
-class Programs(NamedTuple):
-    """Each takes the method first. An equal one may be cached, but its constants may have changed."""
-
-    find_intercept: Callable[..., Any]
-    init: Callable[..., Any]
-    run_chunk: Callable[..., Any]
-
-
-@functools.lru_cache(maxsize=_CACHED_METHODS)
-def programs(method: Method) -> Programs:
-    """Wrappers of its own for each method, so that its compiled code is freed when they are."""
-
-    def compiled(function: Callable[..., Any], n_static: int, donated: tuple[int, ...]) -> Any:
-        return jax.jit(
-            functools.partial(function),
-            static_argnums=range(n_static),
-            donate_argnums=donated,
-            compiler_options=compiler_options(),
-        )
-
-    return Programs(
-        compiled(core.find_intercept, 1, ()),
-        compiled(core.init, 1, (2,)),
-        compiled(_run_chunk, 2, (2,)),
-    )
+    return lax.while_loop(running, advance, (jnp.int32(0), carried, empty))

@@ -2,32 +2,54 @@
 
 import numpy as np
 
-from jaxboost.boosting.problem import Margins, Rows
-from jaxboost.boosting.step import Method
+from jaxboost.boosting.problem import Margins, Problem, diagonal
+
+WHERE_TRAP = (
+    "jnp.where hides a NaN from the loss but not from its gradient. Mask the input, as in "
+    "jnp.where(jnp.isnan(y), 0, pred - y) ** 2, and not the result."
+)
 
 
 def explain_failure(
-    method: Method, rows: Rows, margins: Margins, when: str, has_stepped: bool
+    problem: Problem, margins: Margins, when: str, has_stepped: bool
 ) -> FloatingPointError:
     """An error that names the first row whose margin, loss or derivatives are not finite."""
-    weight, found = np.asarray(rows.weight), np.asarray(margins)
-    value, gradient, curvature = map(np.asarray, method.problem(rows).expand(margins))
-    terms = {"margin": found, "loss": value[None], "gradient": gradient, "Hessian": curvature}
-    advice = (
-        "The step may have been too long: try update='auto', a lower learning_rate or max_delta_step."
-        if has_stepped
-        else "Check that row's label and extras, and that every branch of the loss is finite there."
+    weight, found, y = (
+        np.asarray(problem.rows.weight),
+        np.asarray(margins),
+        np.asarray(problem.rows.y),
     )
+    expansion = problem.expand(margins)
+    terms = {
+        "margin": found,
+        "loss": np.asarray(expansion.value)[None],
+        "gradient": np.asarray(expansion.gradient),
+        "Hessian": np.asarray(diagonal(expansion.curvature)),
+        "gradient for params": np.asarray(expansion.params_gradient),
+    }
     for name, term in terms.items():
         bad = ~np.isfinite(term).all(axis=0) & (weight > 0)
-        if bad.any():
-            row = int(np.argmax(bad))
-            return FloatingPointError(
-                f"in {when}, the {name} of row {row} is {term[:, row].squeeze()} (y = {np.asarray(rows.y)[row]}, "
-                f"margin = {found[:, row].squeeze()}; {bad.sum()} such rows). {advice}"
-            )
-    row = int(np.argmax(np.abs(gradient).max(axis=0) * weight))
+        if not bad.any():
+            continue
+        row = int(np.argmax(bad))
+        if has_stepped:
+            advice = "The step may have been too long: try update='auto', a lower learning_rate or max_delta_step."
+        elif name == "gradient" and np.isnan(term[:, row]).any():
+            advice = WHERE_TRAP
+        else:
+            advice = "Check that row's label and extras."
+        owner = (
+            f"row {row}"
+            if problem.is_separable or name != "loss"
+            else f"the rows coupled with row {row}"
+        )
+        return FloatingPointError(
+            f"in {when}, the {name} of {owner} is {term[:, row].squeeze()} (y = {y[row]}, "
+            f"margin = {found[:, row].squeeze()}; {bad.sum()} in all). {advice}"
+        )
+    row = int(np.argmax(np.abs(terms["gradient"]).max(axis=0) * weight))
     return FloatingPointError(
         f"in {when}, a sum over rows is not finite; the steepest is row {row}, with gradient "
-        f"{gradient[:, row].squeeze()}. Rescale the loss, labels or weights, and check any safeguard of your own."
+        f"{terms['gradient'][:, row].squeeze()}. Rescale the loss, labels or weights, and check any "
+        "safeguard or params_update of your own."
     )

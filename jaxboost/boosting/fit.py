@@ -1,35 +1,50 @@
 """One fit in progress: its arrays on the device, and the rounds that it has finished."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxboost.boosting import inputs
-from jaxboost.boosting.chunks import Chunk, Watched, programs
+from jaxboost.boosting import inputs, start
+from jaxboost.boosting.chunks import Records, Schedule, Watched, run_chunk, run_compiled
 from jaxboost.boosting.diagnosis import explain_failure
-from jaxboost.boosting.inputs import TRAIN
+from jaxboost.boosting.evaluation import Scorer
+from jaxboost.boosting.inputs import TRAIN, UPDATE
+from jaxboost.boosting.loss_params import params_rule
 from jaxboost.boosting.metrics import LOSS, Metric
 from jaxboost.boosting.monitor import Scores
 from jaxboost.boosting.params import Params, settings_of
-from jaxboost.boosting.start import Start, find_start
+from jaxboost.boosting.problem import Margins, Problem
+from jaxboost.boosting.step import Method, State
 from jaxboost.data.binning import bin_features
 from jaxboost.data.dataset import Dataset
-from jaxboost.model.link import apply_link
+from jaxboost.model.contents import Contents, History, extended
+from jaxboost.model.link import FrozenLink, link_of
 from jaxboost.model.model import Model
-from jaxboost.model.storage import Contents, History
+from jaxboost.objectives import bound
 from jaxboost.objectives.objective import Objective
-from jaxboost.trees.forest import Forest, concatenate, empty_forest, pack
+from jaxboost.objectives.screening import screen
+from jaxboost.trees.forest import Forest, empty_forest, pack
 
 
 class Batch(NamedTuple):
     """Some finished rounds."""
 
     forest: Forest
-    scores: list[Scores]
-    memory: Float[np.ndarray, "outputs fields"]  # after the last of them
+    history: History
+    params: Float[np.ndarray, "rounds params"]
+    memory: tuple[np.ndarray, ...]  # after the last of them
+
+    def scores(self) -> list[Scores]:
+        sets = {name: own for name, own in self.history.items() if name != UPDATE}
+        return [
+            {name: {key: float(own[key][i]) for key in own} for name, own in sets.items()}
+            for i in range(len(self.params))
+        ]
 
 
 class Fit:
@@ -45,166 +60,202 @@ class Fit:
         init_model: Model | None,
         dtype: np.dtype,
     ) -> None:
-        self.data, self.eval_sets, self.metrics, self.init_model = (
-            data,
-            eval_sets,
-            metrics,
-            init_model,
-        )
         sets = [data, *eval_sets.values()]
-        rows = [inputs.host_rows(own, sets, objective, params, dtype) for own in sets]
-        self.method = inputs.method_for(objective, params, rows[0])
-        self.link = inputs.link_of(objective, rows[0])
-        self.traced_link = self.link and self.link.trace(objective.n_outputs, dtype)
-        self.keywords = {
-            name: _metric_inputs(name, own, objective, metrics) for name, own in eval_sets.items()
+        rows = [
+            bound.make_rows(
+                objective, own, inputs.loss_weights(own, params.scale_pos_weight), sets, dtype
+            )
+            for own in sets
+        ]
+        loss = bound.freeze(objective, rows[0])
+        losses = [loss] + [
+            loss if own.groups is None else bound.freeze(objective, own) for own in rows[1:]
+        ]
+        for own in zip(losses, sets, rows, strict=True):
+            screen(objective, *own)
+        rule, optimiser_state = params_rule(objective, data, rows[0])
+        method = inputs.method_for(objective, params, loss, rule, dtype)
+        link = link_of(objective, rows[0])
+        self.link = link and FrozenLink(link, objective.params, objective.n_outputs, dtype)
+        self.scorers = {
+            name: Scorer(name, own, objective, metrics, self.link)
+            for name, own in eval_sets.items()
         }
+        self.data, self.init_model = data, init_model
         self.settings, self.rows, *watched_rows = jax.device_put(
             (settings_of(params, dtype), *rows)
         )
-        self.start: Start = find_start(
-            self.method, self.rows, data, params.base_score, init_model, objective.n_outputs
-        )
-        self.memory_key = f"{params.update} {self.method.loss.digest}"
-
         self.watched = tuple(
             Watched(data.bins if own.X is data.X else bin_features(own.X, data.cuts), own_rows)
             for own, own_rows in zip(sets[1:], watched_rows, strict=True)
         )
-        state = programs(self.method).init(self.method, self.rows, self.start.margins(data))
-        if init_model is not None:
-            state = state._replace(round=jax.device_put(np.int32(init_model.n_rounds)))
-            if init_model.contents.memory_key == self.memory_key:
-                state = state._replace(memory=jax.numpy.array(init_model.contents.memory))
-        self.first_memory = np.array(state.memory)
-        self.carried = (state, tuple(self.start.margins(own) for own in sets[1:]))
+
+        self.first = self._first_contents(objective, params, method)
+        margins = [self._first_margins(own) for own in sets]
+        first_params = self.first.params[-1]
+        if not self.first.memory:
+            memory = start.first_memory(
+                method.update, method.problem(self.rows, first_params), margins[0]
+            )
+            self.first = self.first._replace(memory=(memory, *optimiser_state))
+        method = dataclasses.replace(method, update=method.update.specialised(self.first.memory[0]))
+        self.schedule = Schedule(method, tuple(losses[1:]), bool(metrics))
+        # The chunks consume their state, so it must not share memory with the model.
+        owned = jax.tree.map(
+            np.array, (np.int32(self.first.n_rounds), first_params, self.first.memory)
+        )
+        first_round, first_params, carried_memory = jax.device_put(owned)
+        self.carried = (
+            State(first_round, margins[0], first_params, carried_memory),
+            tuple(margins[1:]),
+        )
+
+    def _first_contents(self, objective: Objective, params: Params, method: Method) -> Contents:
+        """The model before this fit's first round. Its memory is empty unless that can be reused."""
+        data, dtype = self.data, self.rows.weight.dtype
+        first_params = bound.first_params(objective, dtype)
+        frozen = [
+            *method.loss.units,
+            *([method.params_rule.function] if method.params_rule else []),
+        ]
+        memory_key = " ".join([params.update, *(own.digest for own in frozen)])
+        width = objective.n_outputs if method.shares_trees else 1
+        if self.init_model is None:
+            problem = method.problem(self.rows, first_params)
+            intercept = start.choose_intercept(
+                problem, data, objective.n_outputs, params.base_score
+            )
+            forest, history, past_params, memory = (
+                empty_forest(data.cuts.values.dtype, dtype, width),
+                History(),
+                first_params[None],
+                tuple[np.ndarray, ...](),
+            )
+        else:
+            known = self.init_model.contents
+            _check_continuation(known, objective.n_outputs, width, len(first_params), params)
+            intercept, history, past_params = (
+                known.intercept.astype(dtype),
+                known.history,
+                known.params.astype(dtype),
+            )
+            forest = known.forest._replace(value=known.forest.value.astype(dtype))
+            memory = known.memory if known.memory_key == memory_key else ()
+        return Contents(
+            forest=forest,
+            intercept=intercept,
+            link=self.link and self.link.link,
+            params=past_params,
+            params_template=objective.params,
+            history=history,
+            memory=memory,
+            memory_key=memory_key,
+            n_features=data.X.shape[1],
+            feature_names=data.feature_names,
+            missing=data.missing,
+            needs_base_margin=data.base_margin is not None,
+            best_iteration=None,
+            stop_reason="completed",
+        )
+
+    def _first_margins(self, data: Dataset) -> Margins:
+        margins = start.constant_margins(self.first.intercept, data)
+        if self.init_model is not None:
+            earlier = Model(
+                self.first._replace(needs_base_margin=self.init_model.contents.needs_base_margin)
+            )
+            margins[:, : len(data)] = earlier.margins(data.X, data.base_margin, 0, earlier.n_rounds)
+        return jnp.array(margins)
 
     def run(self, n_rounds: int) -> Batch:
         """Run at least one round, and at most `n_rounds`."""
         arguments = (self.settings, self.data.bins, self.rows, self.watched, np.int32(n_rounds))
-        self.carried, chunk = programs(self.method).run_chunk(
-            self.method, bool(self.metrics), self.carried, *arguments
+        done, self.carried, records = run_compiled(
+            run_chunk, self.schedule, self.carried, *arguments, donates=True
         )
-        done = int(chunk.n_rounds)
-        chunk = Chunk(
-            chunk.n_rounds, *jax.tree.map(lambda record: np.asarray(record)[:done], chunk[1:])
+        done = int(done)
+        records = jax.tree.map(lambda record: np.asarray(record)[:done], records)
+        self._raise_unless_finite(records)
+        made = records.made
+        trees, covers = jax.tree.map(
+            lambda own: own.reshape(-1, *own.shape[2:]), (made.trees, made.covers)
         )
-        made, state = chunk.rounds, self.carried[0]
-        if not np.isfinite(made.loss[-1]):
-            raise explain_failure(
-                self.method,
-                self.rows,
-                state.margins,
-                f"round {int(state.round) - 1}",
-                np.any(made.values[-1]),
-            )
-        for index, name in enumerate(self.eval_sets):
-            if not np.isfinite(chunk.watched_losses[index][-1]):
-                when = f"eval_set {name!r} after round {int(state.round) - 1}"
-                raise explain_failure(
-                    self.method, self.watched[index].rows, self.carried[1][index], when, False
-                )
-        trees, values = jax.tree.map(
-            lambda record: record.reshape(-1, *record.shape[2:]), (made.trees, made.values)
+        forest = pack(
+            trees, made.values.reshape(len(covers), -1, covers.shape[1]), covers, self.data.cuts
         )
         return Batch(
-            pack(trees, values, self.data.cuts), self._scores(chunk), np.array(made.memory[-1])
+            forest,
+            self._history(records),
+            np.array(made.params),
+            tuple(map(np.array, self.carried[0].memory)),
         )
 
-    def _scores(self, chunk: Chunk) -> list[Scores]:
-        scores: list[Scores] = [{TRAIN: {LOSS: loss}} for loss in chunk.rounds.loss.tolist()]
-        for index, name in enumerate(self.eval_sets):
-            for offset, loss in enumerate(chunk.watched_losses[index].tolist()):
-                others = (
-                    self._metric_scores(name, np.asarray(chunk.watched_margins[index][offset]))
-                    if self.metrics
-                    else {}
+    def _raise_unless_finite(self, records: Records) -> None:
+        (state, watched_margins), method = self.carried, self.schedule.method
+        if not np.isfinite(records.made.loss[-1]):
+            problem, has_stepped = (
+                method.problem(self.rows, state.params),
+                bool(np.any(records.made.values[-1])),
+            )
+            raise explain_failure(
+                problem, state.margins, f"round {int(state.round) - 1}", has_stepped
+            )
+        for index, name in enumerate(self.scorers):
+            if not np.isfinite(records.watched_losses[index][-1]):
+                problem = Problem(
+                    self.schedule.watched_losses[index],
+                    method.kernels,
+                    self.watched[index].rows,
+                    state.params,
                 )
-                scores[offset][name] = {LOSS: loss, **others}
-        return scores
+                raise explain_failure(
+                    problem,
+                    watched_margins[index],
+                    f"eval_set {name!r} after round {int(state.round) - 1}",
+                    False,
+                )
 
-    def _metric_scores(
-        self, name: str, margins: Float[np.ndarray, "outputs rows"]
-    ) -> dict[str, float]:
-        kept, y, keywords = self.keywords[name]
-        margins = margins[:, kept]
-        shown = dict.fromkeys(
-            ("margin", "prediction"), margins[0] if len(margins) == 1 else margins.T
-        )
-        if (
-            self.link
-            and self.traced_link
-            and any(metric.on == "prediction" for metric in self.metrics.values())
-        ):
-            shown["prediction"] = apply_link(self.link, self.traced_link, margins, keywords)
-        return {
-            key: metric.score(shown[metric.on], y, keywords) for key, metric in self.metrics.items()
+    def _history(self, records: Records) -> History:
+        made = records.made
+        notes = {
+            key: np.array(own[:, 0] if own.shape[1:] == (1,) else own, float)
+            for key, own in made.notes.items()
         }
+        history = {UPDATE: notes, TRAIN: {LOSS: np.array(made.loss, float)}}
+        for index, (name, scorer) in enumerate(self.scorers.items()):
+            rounds = (
+                zip(records.watched_margins[index], made.params, strict=True)
+                if scorer.metrics
+                else ()
+            )
+            scores = [scorer(np.asarray(margins), np.asarray(params)) for margins, params in rounds]
+            history[name] = {LOSS: np.array(records.watched_losses[index], float)}
+            history[name] |= {key: np.array([own[key] for own in scores]) for key in scorer.metrics}
+        return history
 
     def model(self, batches: list[Batch], best_iteration: int | None, stop_reason: str) -> Model:
-        earlier = self.init_model
-        forests = ([earlier.forest] if earlier else []) + [batch.forest for batch in batches]
-        names = {TRAIN: [LOSS], **{name: [LOSS, *self.metrics] for name in self.eval_sets}}
-        scores = [own for batch in batches for own in batch.scores]
-        history = {
-            name: {key: np.array([own[name][key] for own in scores]) for key in keys}
-            for name, keys in names.items()
-        }
-        contents = Contents(
-            forest=concatenate(forests)
-            if forests
-            else empty_forest(self.data.cuts.values.dtype, self.start.intercept.dtype),
-            intercept=self.start.intercept,
-            link=self.link,
-            history=_joined(earlier.history, earlier.n_rounds, history, len(scores))
-            if earlier
-            else history,
-            memory=batches[-1].memory if batches else self.first_memory,
-            memory_key=self.memory_key,
-            n_features=self.data.X.shape[1],
-            feature_names=self.data.feature_names,
-            missing=self.data.missing,
-            needs_base_margin=self.data.base_margin is not None,
-            best_iteration=best_iteration,
-            stop_reason=stop_reason,
+        contents = extended(self.first, [batch[:3] for batch in batches])
+        memory = batches[-1].memory if batches else contents.memory
+        return Model(
+            contents._replace(
+                memory=memory, best_iteration=best_iteration, stop_reason=stop_reason
+            ),
+            self.link,
         )
-        return Model(contents, self.traced_link)
 
 
-def _metric_inputs(
-    name: str, data: Dataset, objective: Objective, metrics: Mapping[str, Metric]
-) -> tuple[Any, np.ndarray, dict[str, Any]]:
-    """Which rows count, their labels, and the keywords on offer."""
-    weight = data.sample_weight
-    kept = slice(len(data)) if weight is None else np.flatnonzero(weight)
-    keywords = {
-        **(objective.hyper or {}),
-        **{key: column[kept] for key, column in data.extras.items()},
-    }
-    for key, metric in metrics.items():
-        if weight is not None and not metric.names_taken(["sample_weight"]):
-            raise ValueError(
-                f"eval_set {name!r} is weighted, so the metric {key!r} must take sample_weight"
-            )
-    return (
-        kept,
-        data.y[kept],
-        {"sample_weight": None if weight is None else weight[kept], **keywords},
-    )
-
-
-def _joined(first: History, n_first: int, second: History, n_second: int) -> History:
-    """One history after another, with NaN for the rounds in which a score was not kept."""
-    joined: History = {}
-    for name, metric in [
-        (name, metric)
-        for history in (first, second)
-        for name in history
-        for metric in history[name]
-    ]:
-        parts = [
-            history.get(name, {}).get(metric, np.full(n, np.nan))
-            for history, n in ((first, n_first), (second, n_second))
-        ]
-        joined.setdefault(name, {})[metric] = np.concatenate(parts)
-    return joined
+def _check_continuation(
+    known: Contents, n_outputs: int, width: int, n_params: int, params: Params
+) -> None:
+    if params.base_score is not None:
+        raise ValueError("base_score has no effect with init_model, which has its own intercept")
+    if len(known.intercept) != n_outputs:
+        raise ValueError(
+            f"init_model has {len(known.intercept)} outputs, and the objective {n_outputs}"
+        )
+    if known.forest.value.shape[1] != width:
+        raise ValueError("init_model was trained with another multi_strategy")
+    if known.params.shape[1] != n_params:
+        raise ValueError(
+            f"init_model has {known.params.shape[1]} loss parameters, and the objective {n_params}"
+        )

@@ -1,18 +1,16 @@
-"""Scores of a whole evaluation set, computed in NumPy."""
+"""Metrics: what users may pass, and the names of the built-in ones."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Real
 
-from jaxboost.boosting.params import suggestion
+from jaxboost.boosting import scores
+from jaxboost.boosting.scores import Labels, Predictions
+from jaxboost.objectives.names import suggestion
 from jaxboost.objectives.objective import call_with, keywords_taken
-
-Predictions = Float[np.ndarray, "rows *entry"]
-Labels = Real[np.ndarray, "rows *label"]
-Weights = Float[np.ndarray, " rows"] | None
 
 LOSS = "loss"
 
@@ -23,7 +21,7 @@ class Metric:
 
     Attributes:
         fn: `fn(pred, y)` takes NumPy arrays of all rows and returns a number. It also gets
-            `sample_weight`, extras and `hyper` entries if its signature names them.
+            `sample_weight`, `group`, extras, `hyper` entries and `params` if its signature names them.
         maximize: Whether higher is better. Early stopping needs to know.
         on: Whether `pred` is the `"prediction"`, after the inverse link, or the `"margin"`.
         name: Its key in the history; the function's name by default.
@@ -53,132 +51,39 @@ class Metric:
         return float(value.item())
 
 
-def _mean(values: Predictions, sample_weight: Weights) -> float:
-    per_row = values if values.ndim == 1 else values.reshape(len(values), -1).mean(axis=1)
-    if sample_weight is None:
-        return float(per_row.mean(dtype=np.float64))
-    return float(
-        (per_row * sample_weight).sum(dtype=np.float64) / sample_weight.sum(dtype=np.float64)
-    )
-
-
-def _residuals(pred: Predictions, y: Labels) -> Predictions:
-    if pred.shape != y.shape:
-        raise ValueError(
-            f"predictions of shape {pred.shape} cannot be compared with labels of shape {y.shape}"
-        )
-    return np.subtract(pred, y, dtype=np.float64)
-
-
-def _classes(name: str, pred: Predictions, y: Labels) -> np.ndarray:
-    if y.ndim != 1 or ((y < 0) | (y >= pred.shape[1]) | (y % 1 != 0)).any():
-        raise ValueError(f"{name} needs labels from 0 to {pred.shape[1] - 1}")
-    return y.astype(np.intp)
-
-
-def _require_unit_range(name: str, what: str, values: np.ndarray) -> None:
-    if values.min() < 0 or values.max() > 1:
-        hint = (
-            "; give the objective an inverse_link such as jax.nn.sigmoid"
-            if what == "predictions"
-            else ""
-        )
-        raise ValueError(f"{name} needs {what} from 0 to 1{hint}")
-
-
-def rmse(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    return float(np.sqrt(_mean(_residuals(pred, y) ** 2, sample_weight)))
-
-
-def mae(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    return _mean(np.abs(_residuals(pred, y)), sample_weight)
-
-
-def logloss(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    _require_unit_range("logloss", "predictions", pred)
-    if pred.ndim > y.ndim:
-        likelihood = pred[np.arange(len(y)), _classes("logloss", pred, y)]
-        return _mean(-np.log(np.maximum(likelihood, 1e-16)), sample_weight)
-    _require_unit_range("logloss", "labels", y)
-    positive, negative = np.log(np.maximum(pred, 1e-16)), np.log(np.maximum(1 - pred, 1e-16))
-    return _mean(-(y * positive + (1 - y.astype(pred.dtype)) * negative), sample_weight)
-
-
-def error(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    if pred.ndim > y.ndim:
-        return _mean(pred.argmax(axis=1) != _classes("error", pred, y), sample_weight)
-    if pred.dtype.kind != "f":  # the link already gives classes
-        return _mean(_residuals(pred, y) != 0, sample_weight)
-    _require_unit_range("error", "predictions", pred)
-    _require_unit_range("error", "labels", y)
-    return _mean(np.abs(_residuals(pred > 0.5, y)), sample_weight)
-
-
-def _ranking_score(
-    name: str,
-    area: Callable[[np.ndarray, np.ndarray], float],
-    pred: Predictions,
-    y: Labels,
-    sample_weight: Weights,
-) -> float:
-    """Apply `area` to the weights of positives and of negatives at or above each distinct score.
-
-    Several classes or labels are each scored against the rest, and averaged.
-    """
-    if pred.ndim > 1:
-        columns = (
-            y.T if y.ndim > 1 else _classes(name, pred, y) == np.arange(pred.shape[1])[:, None]
-        )
-        present = [pair for pair in zip(pred.T, columns, strict=True) if pair[1].any()]
-        return float(
-            np.mean([_ranking_score(name, area, *pair, sample_weight) for pair in present])
-        )
-    _require_unit_range(name, "labels", y)
-    order = np.argsort(-pred)
-    ranked, weight = pred[order], 1.0 if sample_weight is None else sample_weight[order]
-    ends = np.append(np.flatnonzero(ranked[1:] != ranked[:-1]), len(y) - 1)
-    positive = y[order].astype(np.float64)
-    positives, negatives = (
-        np.cumsum(positive * weight)[ends],
-        np.cumsum((1 - positive) * weight)[ends],
-    )
-    if positives[-1] == 0 or negatives[-1] == 0:
-        raise ValueError(f"{name} needs both positive and negative labels")
-    return float(area(np.append(0, positives), np.append(0, negatives)))
-
-
-def auc(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    def area(positives: np.ndarray, negatives: np.ndarray) -> float:
-        return np.trapezoid(positives / positives[-1], negatives / negatives[-1])
-
-    return _ranking_score("auc", area, pred, y, sample_weight)
-
-
-def aucpr(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    def area(positives: np.ndarray, negatives: np.ndarray) -> float:
-        precision = positives[1:] / (positives + negatives)[1:]
-        return np.sum(precision * np.diff(positives)) / positives[-1]
-
-    return _ranking_score("aucpr", area, pred, y, sample_weight)
-
-
 _BUILT_IN = {
-    "rmse": Metric(rmse, maximize=False),
-    "mae": Metric(mae, maximize=False),
-    "logloss": Metric(logloss, maximize=False),
-    "mlogloss": Metric(logloss, maximize=False),
-    "error": Metric(error, maximize=False),
-    "merror": Metric(error, maximize=False),
-    "auc": Metric(auc, maximize=True),
-    "aucpr": Metric(aucpr, maximize=True),
+    "rmse": Metric(scores.rmse, maximize=False),
+    "rmsle": Metric(scores.rmsle, maximize=False),
+    "mae": Metric(scores.mae, maximize=False),
+    "poisson-deviance": Metric(functools.partial(scores.tweedie_deviance, at=1), maximize=False),
+    "gamma-deviance": Metric(functools.partial(scores.tweedie_deviance, at=2), maximize=False),
+    "tweedie-deviance": Metric(functools.partial(scores.tweedie_deviance, at=1.5), maximize=False),
+    "logloss": Metric(scores.logloss, maximize=False),
+    "mlogloss": Metric(scores.logloss, maximize=False),
+    "error": Metric(scores.error, maximize=False),
+    "merror": Metric(scores.error, maximize=False),
+    "auc": Metric(scores.auc, maximize=True),
+    "aucpr": Metric(scores.aucpr, maximize=True),
+    "ndcg": Metric(scores.ndcg, maximize=True),
+    "concordance": Metric(scores.concordance, maximize=True),
 }
+_TAKE_A_NUMBER = ("ndcg", "tweedie-deviance")  # as in "ndcg@10"
+
+
+def _built_in(name: str) -> Metric:
+    stem, _, number = name.partition("@")
+    if number and stem in _TAKE_A_NUMBER:
+        return dataclasses.replace(
+            _BUILT_IN[stem], fn=functools.partial(_BUILT_IN[stem].fn, at=float(number))
+        )
+    if name not in _BUILT_IN:
+        raise ValueError(f"unknown metric {name!r}; {suggestion(name, [LOSS, *_BUILT_IN])}")
+    return _BUILT_IN[name]
 
 
 def _resolve(metric: Any, name: str | None) -> Metric:
     if isinstance(metric, str):
-        if metric not in _BUILT_IN:
-            raise ValueError(f"unknown metric {metric!r}; {suggestion(metric, [LOSS, *_BUILT_IN])}")
-        return dataclasses.replace(_BUILT_IN[metric], name=name or metric)
+        return dataclasses.replace(_built_in(metric), name=name or metric)
     metric = metric if isinstance(metric, Metric) else Metric(metric, maximize=None)
     return dataclasses.replace(
         metric, name=name or metric.name or getattr(metric.fn, "__name__", "metric")

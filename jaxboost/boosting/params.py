@@ -1,7 +1,6 @@
 """Training parameters: their names, defaults and ranges."""
 
 import dataclasses
-import difflib
 import math
 import numbers
 from collections.abc import Callable, Collection, Mapping
@@ -10,10 +9,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Array, Float, Float32, UInt32
 
+from jaxboost.objectives.names import suggestion
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.trees.grow import MAX_DEPTH
 
-UPDATES = ("auto", "newton", "hybrid", "gradient")
+_CHOICES: dict[str, Collection[str]] = {
+    "update": ("auto", "newton", "hybrid", "gradient", "natural"),
+    "safeguard": SAFEGUARDS,
+    "line_search": ("tree", "leaf"),
+    "multi_strategy": ("one_output_per_tree", "multi_output_tree"),
+}
 
 # XGBoost's native interface has other names for these.
 _RENAMED = {
@@ -59,6 +64,8 @@ class Params:
     base_score: Any = None
     update: str = "auto"
     safeguard: str | Callable[..., Any] = "clip"
+    line_search: str | None = None
+    multi_strategy: str | None = None
     hessian_floor: float = _number(1e-6, 0)
     early_stopping_rounds: int | None = _number(None, 1, whole=True)
     early_stopping_metric: Any = None
@@ -104,11 +111,6 @@ def _check_range(name: str, value: Any, low: float, high: float, above: bool, wh
         raise ValueError(f"{name} must be {kind} {bounds}, not {value!r}")
 
 
-def suggestion(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
-
-
 def _refuse_ignored(params: Params, given: Collection[str]) -> None:
     def refuse(name: str, ignored: bool, reason: str) -> None:
         if ignored and name in given:
@@ -139,14 +141,12 @@ def parse_params(given: Mapping[str, Any], others: Collection[str]) -> Params:
     for name, value in own.items():
         if "range" in fields[name].metadata:
             _check_range(name, value, *fields[name].metadata["range"])
+        elif (
+            name in _CHOICES
+            and value not in _CHOICES[name]
+            and not (name == "safeguard" and callable(value))
+        ):
+            raise ValueError(f"unknown {name} {value!r}; {suggestion(str(value), _CHOICES[name])}")
     params = Params(**own)
-    if params.update not in UPDATES:
-        raise ValueError(
-            f"unknown update {params.update!r}; {suggestion(str(params.update), UPDATES)}"
-        )
-    if not callable(params.safeguard) and params.safeguard not in SAFEGUARDS:
-        raise ValueError(
-            f"unknown safeguard {params.safeguard!r}; {suggestion(str(params.safeguard), SAFEGUARDS)}"
-        )
     _refuse_ignored(params, given)
     return params

@@ -1,63 +1,90 @@
-"""A loss bound to its rows on the device."""
+"""A bound loss, with exact sums over its rows."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int32, Real
+from jaxtyping import Array, Float, Int32
 
-from jaxboost.objectives.derivatives import Expansion
-from jaxboost.objectives.tracing import Traced
-from jaxboost.trees import sums
+from jaxboost.objectives.bound import FrozenLoss, Margins, Params, Rows
+from jaxboost.objectives.expansion import Expansion
+from jaxboost.trees import linalg, sums
 from jaxboost.trees.kernels.layout import Kernels
 
-Margins = Float[Array, "outputs rows"]
 PerRow = Float[Array, " rows"]
+Curvature = Float[Array, "outputs *outputs_and_rows"]  # diagonals or matrices
 
-
-class Rows(NamedTuple):
-    """What the loss sees of a data set. Padding has weight 0."""
-
-    y: Real[Array, "rows *label"]
-    weight: PerRow
-    extras: Mapping[str, Array]
-    hyper: Mapping[str, Array]
-    total_weight: Float[Array, ""]
-    row_weight: Float[Array, ""]  # what counts as one row: 1, or the mean weight if that is less
+_NEARLY_ZERO = 1e-30
 
 
 class Problem(NamedTuple):
-    loss: Traced
+    loss: FrozenLoss
     kernels: Kernels
     rows: Rows
+    params: Params
+
+    @property
+    def is_separable(self) -> bool:
+        """Whether each row has a loss of its own."""
+        return self.rows.groups is None
 
     def expand(self, margins: Margins) -> Expansion:
-        """Each row's loss and derivatives, before weighting; 0 for rows of weight 0."""
+        # Fits often start at 0, where a smooth loss that is written with `maximum` and `abs` has
+        # kinks that cancel, and automatic derivatives that do not.
+        return self.loss.expand(
+            self.rows, jnp.where(margins == 0, _NEARLY_ZERO, margins), self.params
+        )
 
-        def row(margin: Array, y: Array, extras: Mapping[str, Array]) -> Expansion:
-            return self.loss(margin, y, {**self.rows.hyper, **extras})
-
-        terms = jax.vmap(row, (1, 0, 0), Expansion(0, 1, 1))(margins, self.rows.y, self.rows.extras)
-        counts = self.rows.weight > 0
-        return Expansion(*(jnp.where(counts, term, 0) for term in terms))
+    def weighted(self, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes rows"]:
+        weight = jnp.broadcast_to(self.rows.weight, terms.shape)
+        return jnp.where(weight > 0, terms * weight, 0)
 
     def losses(self, margins: Margins) -> PerRow:
-        """Each row's weighted loss."""
-        return self.expand(margins).value * self.rows.weight
+        return self.weighted(self.expand(margins).value)
 
-    def total(self, *channels: PerRow) -> Float[Array, " channels"]:
-        return sums.total(self.kernels, channels)
+    def total(self, *terms: Float[Array, "*axes rows"]) -> Float[Array, "terms *axes"]:
+        """Exact sums over the last axis, of terms that have one shape. Two cost the same as one."""
+        return self.sum_by_leaf(terms, None, 1)[..., 0]
 
     def sum_by_leaf(
-        self, channels: Sequence[PerRow], leaves: Int32[Array, " rows"], n_nodes: int
-    ) -> Float[Array, "channels nodes"]:
-        return sums.sum_by_leaf(self.kernels, channels, leaves, n_nodes)
+        self, terms: Any, leaves: Int32[Array, " rows"] | None, n_nodes: int
+    ) -> Float[Array, "terms *axes nodes"]:
+        *axes, n_rows = terms[0].shape
+        channels = jnp.concatenate([term.reshape(-1, n_rows) for term in terms])
+        return sums.sum_by_leaf(self.kernels, channels, leaves, n_nodes).reshape(
+            len(terms), *axes, n_nodes
+        )
 
     def mean_loss(self, margins: Margins) -> Float[Array, ""]:
-        return self.total(self.losses(margins))[0] / self.rows.total_weight
+        return self.total(self.losses(margins))[0] / self.rows.loss_divisor
 
     def thinned(self, stride: int) -> "Problem":
-        """Every `stride`th row."""
+        """Every `stride`th row of a separable problem."""
         y, weight, extras = jax.tree.map(lambda array: array[::stride], self.rows[:3])
         return self._replace(rows=self.rows._replace(y=y, weight=weight, extras=extras))
+
+
+def diagonal(curvature: Curvature) -> Margins:
+    return curvature if curvature.ndim == 2 else linalg.diagonal(curvature)
+
+
+def with_diagonal(curvature: Curvature, safe: Margins) -> Curvature:
+    """Put in a safeguarded diagonal, and cut back any other entry that is too large for it."""
+    if curvature.ndim == 2:
+        return safe
+    root = jnp.sqrt(jnp.maximum(safe, 0))
+    bound = root[None] * root[:, None]
+    return linalg.with_diagonal(jnp.clip(curvature, -bound, bound), safe)
+
+
+def shifted(margins: Margins, output: Int32[Array, ""], shift: Array) -> Margins:
+    """The margins with one output moved."""
+    is_output = (jnp.arange(len(margins)) == output)[:, None]
+    return margins + jnp.where(is_output, jnp.broadcast_to(shift, margins.shape), 0)
+
+
+def map_first_axis(function: Any, arguments: Any) -> Any:
+    """`lax.map`, without the loop and its copies when the axis has length 1."""
+    if len(jax.tree.leaves(arguments)[0]) > 1:
+        return jax.lax.map(function, arguments)
+    return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], arguments)))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
+from jaxtyping import Array, Bool, Float, Float32, Int32, Integer, UInt32
 
 from jaxboost.trees.grow import FeatureFilter
 
@@ -30,9 +30,11 @@ def fold_in(key: Key, *numbers: ArrayLike) -> UInt32[Array, "*shape"]:
     return key
 
 
-def sample_rows(key: Key, fraction: Float[Array, ""], n_rows: int) -> Bool[Array, " rows"]:
-    """Keep each row independently."""
-    draws = fold_in(key, _ROWS, jnp.arange(n_rows, dtype=jnp.uint32)) >> 8
+def sample_rows(
+    key: Key, fraction: Float[Array, ""], units: Integer[Array, " rows"]
+) -> Bool[Array, " rows"]:
+    """Keep each unit independently. A unit is a row, or a group of them."""
+    draws = fold_in(key, _ROWS, units) >> 8
     return draws.astype(jnp.int32) < jnp.ceil(fraction * 2**24).astype(jnp.int32)
 
 

@@ -1,90 +1,118 @@
-"""The margins from which a fit starts: an offset, an intercept and any earlier trees."""
+"""Where a fit starts: an offset, an intercept and any earlier trees."""
 
 from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Bool, Float
 
-from jaxboost.boosting.chunks import programs
-from jaxboost.boosting.problem import Margins, Rows
-from jaxboost.boosting.step import Method
+from jaxboost.boosting.chunks import run_compiled
+from jaxboost.boosting.problem import Margins, Problem, diagonal
+from jaxboost.boosting.updates import Memory, Update
 from jaxboost.data import arrays
 from jaxboost.data.bins import padded_size
-from jaxboost.data.dataset import Dataset
-from jaxboost.model.model import Model
+from jaxboost.data.targets import Targets
+from jaxboost.objectives.bound import FrozenLoss, Params, Rows
+from jaxboost.objectives.intercept import Point, Totals, fit_intercept
+from jaxboost.trees.kernels.layout import Kernels
 
 _GUESS_ROWS = 4096
 
 
-class Start(NamedTuple):
-    intercept: Float[np.ndarray, " outputs"]
-    init_model: Model | None
-
-    def margins(self, data: Dataset) -> Margins:
-        margins = np.empty((len(self.intercept), padded_size(len(data))), self.intercept.dtype)
-        margins[:] = self.intercept[:, None]
-        if self.init_model is not None:
-            margins[:, : len(data)] = self.init_model.margins(
-                data.X, data.base_margin, 0, self.init_model.n_rounds
-            )
-        elif data.base_margin is not None:
-            margins[:, : len(data)] += arrays.by_output(data.base_margin, len(margins)).astype(
-                margins.dtype
-            )
-        return jax.numpy.array(margins)
+class _Static(NamedTuple):
+    loss: FrozenLoss
+    kernels: Kernels
 
 
-def _guesses(data: Dataset, n_outputs: int) -> Float[np.ndarray, "guesses outputs"]:
+def constant_margins(
+    intercept: Float[np.ndarray, " outputs"], data: Targets
+) -> Float[np.ndarray, "outputs rows"]:
+    """The intercept on top of any offset, for the padded rows."""
+    margins = np.empty((len(intercept), padded_size(len(data))), intercept.dtype)
+    margins[:] = intercept[:, None]
+    if data.base_margin is not None:
+        margins[:, : len(data)] += arrays.by_output(data.base_margin, len(margins)).astype(
+            margins.dtype
+        )
+    return margins
+
+
+def _guesses(
+    data: Targets, n_outputs: int, is_separable: bool
+) -> Float[np.ndarray, "guesses outputs"]:
     """Places to start the search: 0, 1 for losses that need a positive margin, and a typical label.
 
-    A bounded loss has no slope far from the labels, so the search must start among them.
+    A bounded loss has no slope far from the labels, so the search must start among them. A loss
+    that couples rows often ignores the intercept, and only rounding would favour such a start.
     """
-    y = data.y if data.sample_weight is None else data.y[data.sample_weight > 0]
+    y = data.y[data.counted]
     sample = y[:: 1 + len(y) // _GUESS_ROWS].astype(np.float64)
     columns = (
         sample.T if sample.shape[1:] == (n_outputs,) else sample.reshape(len(sample), -1).T[:1]
     )
     finite = [np.sort(column[np.isfinite(column)]) for column in columns]
-    typical = [column[len(column) // 2] if len(column) else 0 for column in finite]
+    typical = [column[len(column) // 2] if len(column) and is_separable else 0 for column in finite]
     return np.array([np.zeros(n_outputs), np.ones(n_outputs), np.broadcast_to(typical, n_outputs)])
 
 
-def _given_intercept(base_score: Any, n_outputs: int) -> Float[np.ndarray, " outputs"]:
+def _minimise(
+    static: _Static,
+    rows: Rows,
+    params: Params,
+    offset: Margins,
+    guesses: Float[Array, "guesses outputs"],
+) -> tuple[Point, Bool[Array, ""]]:
+    problem = Problem(*static, rows, params)
+
+    def evaluate(constant: Point) -> Totals:
+        terms = problem.expand(offset + constant[:, None])
+        value, g, h = map(
+            problem.weighted, (terms.value, terms.gradient, diagonal(terms.curvature))
+        )
+        return Totals(
+            *problem.total(value, jnp.abs(value)), *problem.total(g, jnp.abs(g)), *problem.total(h)
+        )
+
+    return fit_intercept(evaluate, guesses)
+
+
+def find_intercept(
+    problem: Problem, data: Targets, n_outputs: int
+) -> tuple[Float[np.ndarray, " outputs"], bool]:
+    """The constant that minimises the loss, and whether the loss is unbounded below."""
+    dtype = problem.rows.weight.dtype
+    with np.errstate(over="ignore"):
+        guesses = _guesses(data, n_outputs, problem.is_separable).astype(dtype)
+    offset = constant_margins(np.zeros(n_outputs, dtype), data)
+    intercept, unbounded = run_compiled(
+        _minimise, _Static(*problem[:2]), *problem[2:], offset, guesses
+    )
+    return np.array(intercept), bool(unbounded)
+
+
+def choose_intercept(
+    problem: Problem, data: Targets, n_outputs: int, base_score: Any
+) -> Float[np.ndarray, " outputs"]:
+    if base_score is None:
+        intercept, unbounded = find_intercept(problem, data, n_outputs)
+        if unbounded:
+            raise ValueError(
+                "the loss is unbounded below: it keeps falling as a constant prediction moves away. Is its sign wrong?"
+            )
+        return intercept
     score = arrays.as_numbers("base_score", base_score)
     if score.shape not in ((), (n_outputs,)) or not np.isfinite(score).all():
         raise ValueError(
             f"base_score must be a finite margin, or one for each of {n_outputs} outputs, not {base_score!r}"
         )
-    return np.broadcast_to(score, n_outputs)
+    return np.broadcast_to(score, n_outputs).astype(problem.rows.weight.dtype)
 
 
-def find_start(
-    method: Method,
-    rows: Rows,
-    data: Dataset,
-    base_score: Any,
-    init_model: Model | None,
-    n_outputs: int,
-) -> Start:
-    dtype = rows.weight.dtype
-    if init_model is not None:
-        if base_score is not None:
-            raise ValueError(
-                "base_score has no effect with init_model, which has its own intercept"
-            )
-        if init_model.n_outputs != n_outputs:
-            raise ValueError(
-                f"init_model has {init_model.n_outputs} outputs, and the objective {n_outputs}"
-            )
-        return Start(init_model.intercept.astype(dtype), init_model)
-    if base_score is not None:
-        return Start(_given_intercept(base_score, n_outputs).astype(dtype), None)
-    offset = Start(np.zeros(n_outputs, dtype), None).margins(data)
-    guesses = _guesses(data, n_outputs).astype(dtype)
-    intercept, unbounded = programs(method).find_intercept(method, rows, offset, guesses)
-    if unbounded:
-        raise ValueError(
-            "the loss is unbounded below: it keeps falling as a constant prediction moves away. Is its sign wrong?"
-        )
-    return Start(np.array(intercept), None)
+def _init(static: tuple[Update, _Static], rows: Rows, params: Params, margins: Margins) -> Memory:
+    return static[0].init(Problem(*static[1], rows, params), margins)
+
+
+def first_memory(
+    update: Update, problem: Problem, margins: Any
+) -> Float[np.ndarray, "outputs fields"]:
+    return np.array(run_compiled(_init, (update, _Static(*problem[:2])), *problem[2:], margins))

@@ -1,21 +1,22 @@
 """The pure core of boosting: the state before the first round, and one round."""
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxboost.boosting.leaves import Proposal, Values, moved
+from jaxboost.boosting.loss_params import ParamsRule
 from jaxboost.boosting.params import Settings
-from jaxboost.boosting.problem import Margins, PerRow, Problem, Rows
-from jaxboost.boosting.sampling import fold_in, sample_features, sample_rows
-from jaxboost.boosting.updates import Memory, Outcome, Proposal, Update, Values
+from jaxboost.boosting.problem import Margins, Problem, diagonal, map_first_axis
+from jaxboost.boosting.sampling import Key, fold_in, sample_features, sample_rows
+from jaxboost.boosting.updates import Notes, Target, Update
 from jaxboost.data.bins import Bins
-from jaxboost.objectives.intercept import Totals, fit_intercept
-from jaxboost.objectives.tracing import Traced
-from jaxboost.trees.gain import CURVATURE, Penalties, leaf_value
+from jaxboost.objectives.bound import FrozenLoss, Params, Rows
+from jaxboost.trees import gain
+from jaxboost.trees.gain import Criterion, Penalties
 from jaxboost.trees.grow import Structure, grow
 from jaxboost.trees.kernels.layout import LEFT, Kernels
 
@@ -24,102 +25,112 @@ from jaxboost.trees.kernels.layout import LEFT, Kernels
 class Method:
     """Everything about a fit that compiled code depends on, apart from shapes."""
 
-    loss: Traced
+    loss: FrozenLoss
     update: Update
+    params_rule: ParamsRule | None
     kernels: Kernels
     max_depth: int
     counts_rows: bool
+    shares_trees: bool  # one tree a round, with a value for every output in each leaf
 
-    def problem(self, rows: Rows) -> Problem:
-        return Problem(self.loss, self.kernels, rows)
+    def problem(self, rows: Rows, params: Params) -> Problem:
+        return Problem(self.loss, self.kernels, rows, params)
 
 
 class State(NamedTuple):
     round: Int32[Array, ""]
     margins: Margins
-    losses: PerRow | None
-    memory: Memory
+    params: Params
+    memory: tuple[Array, ...]  # the update's, then the leaves of the optimiser's state
 
 
 class Round(NamedTuple):
-    """What one round made. `trees` has a leading axis of outputs."""
+    """What one round made. `trees` and `covers` have a leading axis of trees."""
 
     trees: Structure
+    covers: Float[Array, "trees nodes"]
     values: Values
-    memory: Memory
+    params: Params
     loss: Float[Array, ""]  # NaN if a loss, derivative or leaf value was not finite
+    notes: Notes
 
 
-def for_each_output(function: Any, arguments: Any) -> Any:
-    """`lax.map`, without the loop and its copies when there is one output."""
-    if len(jax.tree.leaves(arguments)[0]) > 1:
-        return lax.map(function, arguments)
-    return jax.tree.map(lambda x: x[None], function(jax.tree.map(lambda x: x[0], arguments)))
+def _grow_tree(
+    method: Method,
+    settings: Settings,
+    bins: Bins,
+    problem: Problem,
+    sampled: Bool[Array, " rows"],
+    key: Key,
+    target: Target,
+) -> tuple[Structure, Array, Int32[Array, " rows"], Values, Values]:
+    """One tree for the target's outputs: its structure, covers, rows' leaves, steps and gradients."""
+    g, is_full = problem.weighted(target.gradient), target.split_curvature.ndim == 3
+    channels = gain.as_channels(g, problem.weighted(target.split_curvature)).astype(jnp.float32)
+    if method.counts_rows:
+        channels = jnp.pad(channels, ((0, 1), (0, 0)), constant_values=1)
+    narrow = Penalties(*(penalty.astype(jnp.float32) for penalty in target.penalties))
+    features = sample_features(key, settings.colsample, bins.n_features)
+    criterion = Criterion(narrow, is_full, method.counts_rows)
+    tree = grow(method.kernels, bins, channels, sampled, features, criterion, method.max_depth)
+    leaves = method.kernels.find_leaves(bins, tree.routes)
+
+    sums, solver = tree.sums.T.astype(g.dtype), Criterion(target.penalties, is_full, False)
+    if target.leaf_curvature is not None:
+        terms = jnp.where(
+            sampled[None], gain.as_channels(g, problem.weighted(target.leaf_curvature)), 0
+        )
+        sums = problem.sum_by_leaf((terms,), leaves, len(tree.gains))[0]
+        unlimited = target.penalties._replace(min_curvature=jnp.zeros_like(target.penalties.l2))
+        solver = Criterion(unlimited, target.leaf_curvature.ndim == 3, False)
+    steps = jnp.where(tree.splits[None, :, LEFT] == 0, solver.value(sums), 0)
+    gradients = jnp.where(jnp.isfinite(sums).all(), sums[: len(g)], jnp.nan)
+    return tree, criterion.cover(tree.sums.T), leaves, steps, gradients
 
 
-def find_intercept(
-    method: Method, rows: Rows, offset: Margins, guesses: Float[Array, "guesses outputs"]
-) -> tuple[Float[Array, " outputs"], Bool[Array, ""]]:
-    """The constant to add to the offset, and whether the loss is unbounded below."""
-    problem = method.problem(rows)
-
-    def output_totals(terms: tuple[PerRow, PerRow]) -> Float[Array, " 3"]:
-        g, h = terms[0] * rows.weight, terms[1] * rows.weight
-        return problem.total(g, jnp.abs(g), h)
-
-    def evaluate(constant: Float[Array, " outputs"]) -> Totals:
-        value, g, h = problem.expand(offset + constant[:, None])
-        loss = problem.total(value * rows.weight, jnp.abs(value) * rows.weight)
-        return Totals(*loss, *for_each_output(output_totals, (g, h)).T)
-
-    return fit_intercept(evaluate, guesses)
-
-
-def init(method: Method, rows: Rows, margins: Margins) -> State:
-    memory, losses = method.update.init(method.problem(rows), margins)
-    return State(jnp.int32(0), margins, losses, memory)
+def _by_tree(target: Target, shares_trees: bool) -> Target:
+    """The target with a leading axis of trees."""
+    target = target._replace(notes={})
+    if shares_trees:
+        return jax.tree.map(lambda field: field[None], target)
+    return jax.tree.map(
+        lambda field: (diagonal(field) if field.ndim == 3 else field)[:, None], target
+    )
 
 
 def step(
     method: Method, settings: Settings, bins: Bins, rows: Rows, state: State
 ) -> tuple[State, Round]:
-    """Add one tree per output."""
-    problem, key = method.problem(rows), fold_in(settings.random_state, state.round)
-    sampled = (rows.weight > 0) & sample_rows(key, settings.subsample, bins.n_rows)
-
-    def weighted(term: PerRow) -> PerRow:
-        return jnp.where(rows.weight > 0, term * rows.weight, 0)
-
-    def propose(own: tuple[Array, ...]) -> tuple[Structure, Proposal]:
-        output, memory, g, h = own
-        target = method.update.target(problem, settings, memory, g, h)
-        channels = [weighted(g), weighted(target.split_curvature)]
-        channels += [jnp.ones_like(g)] if method.counts_rows else []
-        tree = grow(
-            method.kernels,
-            bins,
-            tuple(channel.astype(jnp.float32) for channel in channels),
-            sampled,
-            sample_features(fold_in(key, output), settings.colsample, bins.n_features),
-            Penalties(*(penalty.astype(jnp.float32) for penalty in target.penalties)),
-            method.max_depth,
+    """Update the loss's parameters, then add a round of trees."""
+    params, memory, optimiser_state = state.params, state.memory[0], state.memory[1:]
+    if method.params_rule is not None:
+        params, optimiser_state = method.params_rule(
+            method.problem(rows, params), state.margins, optimiser_state
         )
-        leaves = method.kernels.find_leaves(bins, tree.routes)
-        sums, penalties = tree.sums.T[: CURVATURE + 1].astype(g.dtype), target.penalties
-        if target.leaf_curvature is not None:
-            terms = [jnp.where(sampled, weighted(term), 0) for term in (g, target.leaf_curvature)]
-            sums = problem.sum_by_leaf(terms, leaves, len(tree.gains))
-            penalties = penalties._replace(min_curvature=jnp.zeros_like(penalties.min_curvature))
-        steps = jnp.where(tree.splits[:, LEFT] == 0, leaf_value(sums, penalties), 0)
-        return tree, Proposal(leaves, steps, sums, penalties, target.notes)
+    problem, key = method.problem(rows, params), fold_in(settings.random_state, state.round)
+    units = jnp.arange(bins.n_rows, dtype=jnp.uint32) if rows.groups is None else rows.groups.ids
+    sampled = (rows.weight > 0) & sample_rows(key, settings.subsample, units)
 
-    _, g, h = problem.expand(state.margins)
-    trees, proposal = for_each_output(propose, (jnp.arange(len(g)), state.memory, g, h))
-    last = Outcome(
-        proposal.steps, state.margins, state.losses, jnp.zeros((), g.dtype), state.memory
+    terms = problem.expand(state.margins)
+    target = method.update.target(problem, settings, memory, state.margins, terms)
+    keys = fold_in(key, jnp.arange(1 if method.shares_trees else len(state.margins)))
+    trees, covers, leaves, *by_tree = map_first_axis(
+        lambda own: _grow_tree(method, settings, bins, problem, sampled, *own),
+        (keys, _by_tree(target, method.shares_trees)),
     )
-    outcome = method.update.settle(problem, settings, last, sampled, proposal)
-    finite = jnp.isfinite(proposal.sums[:, :, 0]).all() & jnp.isfinite(outcome.values).all()
-    loss = jnp.where(finite, outcome.total_loss / rows.total_weight, jnp.nan)
-    next_state = State(state.round + 1, outcome.margins, outcome.losses, outcome.memory)
-    return next_state, Round(trees, outcome.values, outcome.memory, loss)
+    steps, gradients = (own.reshape(len(state.margins), -1) for own in by_tree)
+    losses = problem.weighted(terms.value)
+    proposal = Proposal(
+        problem, state.margins, losses, sampled, leaves, steps, gradients, target.penalties
+    )
+    outcome = method.update.settle(proposal, settings, memory)
+
+    finite = (
+        jnp.isfinite(gradients).all()
+        & jnp.isfinite(outcome.values).all()
+        & jnp.isfinite(params).all()
+    )
+    loss = jnp.where(finite, outcome.total_loss / rows.loss_divisor, jnp.nan)
+    margins = moved(state.margins, outcome.values, leaves)
+    made = Round(trees, covers, outcome.values, params, loss, target.notes | outcome.notes)
+    return State(state.round + 1, margins, params, (outcome.memory, *optimiser_state)), made

@@ -11,17 +11,21 @@ from jax.typing import ArrayLike
 
 from jaxboost.boosting import inputs
 from jaxboost.boosting.fit import Batch, Fit
-from jaxboost.boosting.inputs import DATASET_OPTIONS, OBJECTIVE_OPTIONS, TRAIN
+from jaxboost.boosting.inputs import DATASET_OPTIONS, TRAIN
 from jaxboost.boosting.metrics import LOSS, resolve_metrics
 from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, ProgressBar, as_callbacks
 from jaxboost.boosting.params import Params, parse_params
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
-from jaxboost.objectives.objective import Objective, RowFunction
+from jaxboost.objectives.bound import precision_for
+from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
+from jaxboost.objectives.objective import PARAMS, Objective, RowFunction
+from jaxboost.objectives.screening import check_keywords
 
 _NAMED_ARGUMENTS = (
     "sample_weight",
     "extras",
+    "group",
     "base_margin",
     "eval_set",
     "metrics",
@@ -40,6 +44,7 @@ def train(
     *,
     sample_weight: ArrayLike | None = None,
     extras: Mapping[str, ArrayLike] | None = None,
+    group: Any = None,
     base_margin: ArrayLike | None = None,
     eval_set: Any = None,
     metrics: Any = None,
@@ -55,9 +60,10 @@ def train(
     Args:
         objective: `loss(pred, y)` for one row, an `Objective`, or a name such as "binary:logistic".
         X: Features, or a `Dataset`.
-        y: Labels. This and the next three arguments are as for `Dataset`.
+        y: Labels. This and the next four arguments are as for `Dataset`.
         sample_weight: A weight per row.
         extras: Further arrays with one entry per row, for the loss's keyword arguments.
+        group: An id per row, for a loss or metric that takes groups.
         base_margin: An offset per row and output.
         eval_set: A pair `(X, y)`, a `Dataset`, or a dict or list of them. Early stopping watches
             the last.
@@ -73,7 +79,12 @@ def train(
         FloatingPointError: If a loss or a derivative is not finite.
     """
     parsed = parse_params(params, (*OBJECTIVE_OPTIONS, *DATASET_OPTIONS, *_NAMED_ARGUMENTS))
-    row_data = {"sample_weight": sample_weight, "extras": extras, "base_margin": base_margin}
+    row_data = {
+        "sample_weight": sample_weight,
+        "extras": extras,
+        "group": group,
+        "base_margin": base_margin,
+    }
     data = inputs.training_set(
         X, y, row_data | {name: params.get(name) for name in DATASET_OPTIONS}
     )
@@ -84,12 +95,19 @@ def train(
             )
         known = init_model.contents
         data = data.like(known.n_features, known.feature_names, known.missing)
-    objective = inputs.resolve_objective(
+    objective = resolve_objective(
         objective, {name: params.get(name) for name in OBJECTIVE_OPTIONS}, data.y
     )
     eval_sets = inputs.evaluation_sets(eval_set, data)
+    objective = inputs.suited_to_update(objective, parsed)
+    metrics = objective.metrics if metrics is None and eval_sets else metrics
     named_metrics, watched = resolve_metrics(metrics, parsed.early_stopping_metric)
-    inputs.check_keywords(objective, named_metrics.values(), data)
+    offered = [*data.extras, *(objective.hyper or {}), PARAMS]
+    check_keywords(
+        objective,
+        data,
+        [name for metric in named_metrics.values() for name in metric.names_taken(offered)],
+    )
     listed_callbacks, stopping = as_callbacks(callbacks), None
     if parsed.early_stopping_rounds is not None:
         if not eval_sets:
@@ -101,7 +119,7 @@ def train(
     if named_metrics and not eval_sets:
         eval_sets = {TRAIN: data}
 
-    dtype = inputs.precision_for(data)
+    dtype = precision_for(data)
     if init_model is not None:
         dtype = np.result_type(dtype, init_model.intercept)
     with jax.enable_x64(dtype == np.float64):
@@ -119,9 +137,9 @@ def _run(
     bar: ProgressBar,
 ) -> Model:
     batches: list[Batch] = []
-    first_round = fit.init_model.n_rounds if fit.init_model else 0
+    first_round = fit.first.n_rounds
     done, reason = 0, "completed"
-    affordable = _FIRST_CHUNK_WORK / (fit.data.X.size * len(fit.start.intercept) * params.max_depth)
+    affordable = _FIRST_CHUNK_WORK / (fit.data.X.size * len(fit.first.intercept) * params.max_depth)
     try:
         while done < params.n_estimators and reason == "completed":
             # No round is run that early stopping or a callback could have prevented.
@@ -130,7 +148,7 @@ def _run(
             batches.append(
                 fit.run(min(params.n_estimators - done, certain, max(int(affordable), 1)))
             )
-            scores = batches[-1].scores
+            scores = batches[-1].scores()
             affordable = _SECONDS_PER_CHUNK * len(scores) / (time.perf_counter() - began)
             for own in scores:
                 progress, done = Progress(first_round + done, own), done + 1
@@ -146,7 +164,7 @@ def _run(
         reason = "interrupted"
     finally:
         bar.close()
-    model = fit.model(batches, stopping and stopping.best_round, reason)
+    model = fit.model(batches, stopping.best_round if stopping else None, reason)
     if reason == "interrupted":
         warnings.warn(
             f"training was interrupted; returning the {model.n_rounds} rounds that are done",

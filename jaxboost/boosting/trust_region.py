@@ -2,197 +2,147 @@
 
 import dataclasses
 import os
-from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+import numpy as np
+from jaxtyping import Array, Float
 
+from jaxboost.boosting.leaves import Proposal, Values, halve_harmful, search_leaves, search_round
 from jaxboost.boosting.params import Settings
-from jaxboost.boosting.problem import Margins, PerRow, Problem
-from jaxboost.boosting.updates import (
-    Memory,
-    Outcome,
-    Proposal,
-    Target,
-    Values,
-    materialised,
-    moved,
-    xgboost_penalties,
+from jaxboost.boosting.problem import (
+    Margins,
+    Problem,
+    diagonal,
+    map_first_axis,
+    shifted,
+    with_diagonal,
 )
-from jaxboost.trees.gain import CURVATURE, GRADIENT
+from jaxboost.boosting.survey import survey
+from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
+from jaxboost.objectives.expansion import Expansion
 
-Scalar = Float[Array, ""]
-RADIUS, REACH = range(2)
-X = lambda k, d: float(os.environ.get(k, d))
+PerOutput = Float[Array, " outputs"]
 
-_LOG2_RADIUS_LIMIT = 60
-_REACH_ROWS = 4096
-_REACH_BISECTIONS = 14
-_REACH_ERROR = X("TAU", 0.25)
-_CURVED_SHARE = X("SHARE", 0.25)
-_LEAF_TRIALS = int(X("TRIALS", 3))
-_MAX_HALVINGS = 8
+RADIUS, REACH, IS_ROUGH = range(3)  # the fields of the memory
+
+_CAUTION = float(
+    os.environ.get("K", 6)
+)  # brings the penalty unit of log loss to about 1, which is XGBoost's
+_MAX_UNIT_SHARE = 1 / 64  # of all curvature, so that a few steep rows cannot forbid every split
+_LEAST_RELATIVE_GAIN = 1e-6
+_SEARCH_TRIALS = int(os.environ.get("TRIALS", 3))
+_LEAST_RADIUS = 1e-9  # as a share of the reach
 
 
-def _reach(problem: Problem, margins: Margins, output: Int32[Array, ""]) -> Scalar:
-    """How far rows can descend along one output before their quadratic models fail."""
-    weight, is_output = problem.rows.weight, (jnp.arange(len(margins)) == output)[:, None]
-    downhill = -jnp.sign(problem.expand(margins).gradient[output])
+def _slope_across(
+    problem: Problem, margins: Margins, gradient: Margins, width: PerOutput
+) -> Margins:
+    """Each row's mean slope over an interval, which sees past kinks and narrow dips."""
 
-    def descended(distance: Array) -> Margins:
-        return margins + jnp.where(is_output, (downhill * distance)[None], 0)
-
-    # A row that sits on a kink is first nudged off it.
-    nudge = 8 * jnp.finfo(margins.dtype).eps * jnp.abs(margins[output]) + 1e-30
-    _, g, h = problem.expand(descended(nudge))
-    g, h = g[output], h[output]
-
-    def bisect(index: Array, log2: Scalar) -> Scalar:
-        distance = 2**log2
-        error = (
-            problem.expand(descended(nudge + distance)).gradient[output]
-            - g
-            - h * downhill * distance
+    def one_output(own: tuple[Array, Array, Array]) -> Array:
+        output, slope, half = own
+        above, below = (
+            problem.expand(shifted(margins, output, shift)).value for shift in (half, -half)
         )
-        wrong, size = problem.total(
-            weight * jnp.abs(error), weight * (jnp.abs(g) + jnp.abs(h) * distance)
+        secant, rounding = (above - below) / (2 * half), 16 * jnp.finfo(margins.dtype).eps
+        is_resolved = (half > rounding * jnp.abs(margins[output])) & (
+            (jnp.abs(above - below) > rounding * jnp.abs(above)) | (above == 0)
         )
-        return log2 + jnp.where(wrong <= _REACH_ERROR * size, 1, -1) * _LOG2_RADIUS_LIMIT * 0.5 ** (
-            index + 1
-        ).astype(log2.dtype)
+        return jnp.where(jnp.isfinite(secant) & jnp.isfinite(slope) & is_resolved, secant, slope)
 
-    return 2 ** lax.fori_loop(0, _REACH_BISECTIONS, bisect, jnp.zeros((), margins.dtype))
+    return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width / 2))
 
 
-def _search_leaves(problem, last, sampled, proposal):
-    steps, pen = proposal.steps, proposal.penalties
-    n_outputs, n_nodes = steps.shape
-    G = proposal.sums[:, GRADIENT]
-    l2, l1, limit = pen.l2[:, None], pen.l1[:, None], pen.max_step[:, None]
-
-    def change(trial):
-        def one(k):
-            only = jnp.where((jnp.arange(n_outputs) == k)[:, None], trial, 0)
-            losses = problem.losses(moved(last.margins, only, proposal.leaves))
-            d = jnp.where(sampled, losses - last.losses, 0)
-            bad = ~jnp.isfinite(d)
-            s = problem.sum_by_leaf(
-                (jnp.where(bad, 0, d), bad.astype(d.dtype)), proposal.leaves[k], n_nodes
-            )
-            return jnp.where(s[1] > 0, jnp.inf, s[0])
-
-        return lax.map(one, jnp.arange(n_outputs))
-
-    def attempt(_, carry):
-        trial, best, lowest = carry
-        actual = change(trial) + 0.5 * l2 * trial**2 + l1 * jnp.abs(trial)
-        linear = G * trial + l1 * jnp.abs(trial)
-        better = actual < lowest
-        bend = jnp.maximum(2 * (1 - actual / linear), 0)
-        factor = jnp.clip(1 / bend, 1 / X("EXP", 4), X("EXP", 4))
-        nxt = jnp.where(
-            better | (best == 0),
-            trial * factor,
-            jnp.sign(trial) * jnp.sqrt(jnp.abs(trial)) * jnp.sqrt(jnp.abs(best)),
-        )
-        nxt = jnp.clip(jnp.where(linear < 0, nxt, 0), -limit, limit)
-        return nxt, jnp.where(better, trial, best), jnp.where(better, actual, lowest)
-
-    trial, best, _ = lax.fori_loop(
-        0, _LEAF_TRIALS, attempt, (steps, jnp.zeros_like(steps), jnp.zeros_like(steps))
-    )
-    return jnp.where(best == 0, trial, best)
+def _penalty_unit(
+    problem: Problem, g: Margins, curvature: Margins, caution: PerOutput
+) -> PerOutput:
+    """The curvature of one typical row among those that are yet to be fitted."""
+    size, rows = jnp.abs(g), problem.rows
+    total = problem.total(problem.weighted(g), problem.weighted(curvature))[1]
+    # Dividing by a power of two near the mean keeps the product below from overflowing.
+    scale = jnp.ldexp(jnp.ones_like(total), jnp.frexp(total / rows.total_weight)[1])
+    typical = (curvature + caution[:, None] * size) * (1 / scale)[:, None]
+    mass, moment = problem.total(problem.weighted(size), problem.weighted(size * typical))
+    ceiling = total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
+    return jnp.fmin(rows.row_weight * scale * (moment / mass), ceiling)
 
 
 @dataclasses.dataclass(frozen=True)
 class TrustRegion:
-    def init(self, problem: Problem, margins: Margins) -> tuple[Memory, PerRow]:
-        stride = -(-margins.shape[1] // _REACH_ROWS)
-        thinned = problem.thinned(stride)
-        reach = lax.map(
-            lambda k: _reach(thinned, margins[:, ::stride], k), jnp.arange(len(margins))
-        )
-        return jnp.stack([reach, reach], axis=1), problem.losses(margins)
+    """No row's curvature is less than |g| / radius, so no leaf steps further than the radius."""
 
-    def target(self, problem, settings, memory, g, h) -> Target:
-        weight, size = problem.rows.weight, jnp.abs(g)
-        c = jnp.maximum(h, size / memory[RADIUS])
-        mass, curved, csum, gc = problem.total(
-            weight * size,
-            jnp.where(h * memory[RADIUS] >= size, weight * size, 0),
-            weight * c,
-            weight * size * c,
+    line_search: str | None
+    shares_trees: bool
+    is_rough: bool = False
+
+    def init(self, problem: Problem, margins: Margins) -> Memory:
+        radius, reach, is_rough = survey(problem, margins)
+        return jnp.stack([radius, reach, jnp.full_like(reach, is_rough)], axis=1)
+
+    def specialised(self, memory: np.ndarray) -> "TrustRegion":
+        return dataclasses.replace(self, is_rough=bool(memory[0, IS_ROUGH]))
+
+    def target(
+        self,
+        problem: Problem,
+        settings: Settings,
+        memory: Memory,
+        margins: Margins,
+        terms: Expansion,
+    ) -> Target:
+        radius, g = memory[:, RADIUS], terms.gradient
+        if self.is_rough and problem.is_separable:
+            g = _slope_across(problem, margins, g, radius)
+        least = jnp.abs(g) * (1 / radius)[:, None]
+        if self.is_rough:
+            safe, curvature = least, with_diagonal(jnp.zeros_like(terms.curvature), least)
+        else:
+            # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
+            known = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
+            safe = jnp.maximum(diagonal(known), least)
+            curvature = with_diagonal(known, safe)
+        unit = _penalty_unit(
+            problem, g, safe, (0 if self.is_rough else _CAUTION) / memory[:, REACH]
         )
-        mean = csum / problem.rows.total_weight
-        unit = (
-            [mean, gc / mass, jnp.sqrt(mean * gc / mass)][int(X("UNIT", 1))]
-            * problem.rows.row_weight
-            * X("MUL", 1)
-        )
-        unit = jnp.where(mass == 0, 0, unit)
-        plain = xgboost_penalties(settings)
+        plain = xgboost_penalties(settings, len(g))
         penalties = plain._replace(
             l2=plain.l2 * unit,
-            min_curvature=plain.min_curvature * unit * 0.9999,
-            min_gain=settings.gamma,
-            min_relative_gain=plain.min_relative_gain + 1e-6,
+            min_curvature=plain.min_curvature * unit * (1 - 1e-4),  # one typical row is enough
+            emphasis=self._emphasis(problem, g, safe),
+            min_gain=jnp.full_like(unit, settings.gamma),
+            min_relative_gain=jnp.full_like(unit, _LEAST_RELATIVE_GAIN),
         )
-        return Target(c, None, penalties, curved >= _CURVED_SHARE * mass)
+        return Target(g, curvature, None, penalties, {"radius": radius, "penalty_unit": unit})
 
-    def settle(self, problem, settings, last, sampled, proposal) -> Outcome:
-        smooth = proposal.notes
-        n_outputs, n_nodes = proposal.steps.shape
-        steps = lax.cond(
-            smooth.all(),
-            lambda: proposal.steps,
-            lambda: _search_leaves(problem, last, sampled, proposal),
+    def _emphasis(self, problem: Problem, g: Margins, curvature: Margins) -> PerOutput:
+        """Outputs that share a tree get an equal say in its splits, whatever their scales."""
+        if not self.shares_trees:
+            return jnp.ones(len(g), g.dtype)
+        mass, total = problem.total(problem.weighted(jnp.abs(g)), problem.weighted(curvature))
+        at_stake = mass * (mass / total)
+        return jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
+
+    def _steps(self, proposal: Proposal) -> Values:
+        if self.line_search or not self.is_rough:
+            return searched(proposal, self.line_search)
+        if proposal.problem.is_separable:
+            return search_leaves(proposal, True, _SEARCH_TRIALS)
+        return search_round(proposal, _SEARCH_TRIALS)
+
+    def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
+        verified = halve_harmful(proposal, settings.learning_rate * self._steps(proposal))
+        lengths = (verified.values, settings.learning_rate * proposal.steps)
+        taken, proposed = proposal.problem.total(
+            *(jnp.abs(proposal.gradients * own) for own in lengths)
         )
-        G = proposal.sums[:, GRADIENT]
-
-        def attempt(carry):
-            values, _, _, _, bad, count = carry
-            values = materialised(
-                jnp.where(bad, values * jnp.where(count < _MAX_HALVINGS, 0.5, 0), values)
-            )
-            margins = moved(last.margins, values, proposal.leaves)
-            losses = problem.losses(margins)
-            d = jnp.where(sampled, losses - last.losses, 0)
-            change, loss = problem.sum_by_leaf((d, losses), proposal.leaves[0], n_nodes)
-            tol = 1e-7 * jnp.abs(loss)
-            rise, fall, total = problem.total(
-                jnp.maximum(change - tol, 0), jnp.maximum(-change, 0), loss
-            )
-            if n_outputs == 1:
-                bad = ~(change <= tol)[None] & ~(rise <= 0.01 * fall)
-            else:
-                bad = jnp.broadcast_to(~(rise <= fall), values.shape)
-            return values, margins, losses, total, bad & (values != 0), count + 1
-
-        first = (
-            settings.learning_rate * steps * 2,
-            last.margins,
-            last.losses,
-            last.total_loss,
-            jnp.ones(steps.shape, bool),
-            0,
+        stretch = jnp.where(proposed > 0, taken / proposed, 1)
+        radius, reach = memory[:, RADIUS], memory[:, REACH]
+        if self.is_rough:
+            radius = radius * jnp.sqrt(jnp.clip(stretch, 0.25, 4))
+        else:
+            radius = jnp.minimum(radius * jnp.clip(1.5 * stretch, 0.5, 1.5), reach)
+        radius = jnp.clip(radius, _LEAST_RADIUS * jnp.minimum(reach, 1), 1e30)
+        notes = {"stretch": stretch, "halvings": verified.halvings}
+        return Outcome(
+            verified.values, verified.total_loss, memory.at[:, RADIUS].set(radius), notes
         )
-        values, margins, losses, total, _, count = lax.while_loop(
-            lambda c: c[4].any(), attempt, first
-        )
-        is_leaf = proposal.steps != 0
-
-        def ratio(a):
-            got, asked = problem.total(jnp.abs(a[0] * a[1]), jnp.abs(a[0] * a[2]))
-            return jnp.where(asked > 0, got / asked, 1)
-
-        r = lax.map(ratio, (G, values / settings.learning_rate, proposal.steps))
-        radius, reach = last.memory.T
-        radius = jnp.where(
-            smooth,
-            jnp.minimum(radius * jnp.clip(1.5 * r, 0.5, 1.5), reach),
-            jnp.minimum(radius * jnp.clip(r, 0.25, 4) ** 0.5, reach * X("CAP", 1e9)),
-        )
-        radius = jnp.maximum(radius, reach * X("FLOOR", 1e-9))
-        return Outcome(values, margins, losses, total, jnp.stack([radius, reach], axis=1))

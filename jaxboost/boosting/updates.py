@@ -1,152 +1,141 @@
 """Update rules: how a loss's derivatives become splits and leaf values.
 
-These are the three classical ones. `trust_region` has the default.
+Here are the contract and the classical rules. `trust_region` has the default.
 """
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int32
+import numpy as np
+from jaxtyping import Array, Float
 
+from jaxboost.boosting.leaves import Proposal, Values, materialised, search_leaves, search_round
 from jaxboost.boosting.params import Settings
-from jaxboost.boosting.problem import Margins, PerRow, Problem
+from jaxboost.boosting.problem import Curvature, Margins, Problem, diagonal, with_diagonal
+from jaxboost.objectives.expansion import Expansion
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.objectives.tracing import Traced
+from jaxboost.trees import linalg
 from jaxboost.trees.gain import Penalties
 
 Memory = Float[Array, "outputs fields"]
-Values = Float[Array, "outputs nodes"]
+Notes = dict[str, Array]  # for the history: what the safeguards did
 
 _XGBOOST_LEAST_GAIN = 1e-6
+_SEARCH_TRIALS = 20
 
 
 class Target(NamedTuple):
-    """What one tree is fitted to. Curvatures are not yet weighted."""
+    """What a round's trees are fitted to, before weighting."""
 
-    split_curvature: PerRow
-    leaf_curvature: PerRow | None  # None if it is the same
+    gradient: Margins
+    split_curvature: Curvature
+    leaf_curvature: Curvature | None  # None if it is the same
     penalties: Penalties
-    notes: Any = None  # for the rule's own `settle`
-
-
-class Proposal(NamedTuple):
-    """A round's trees, with the steps that minimise the quadratic model of the loss."""
-
-    leaves: Int32[Array, "outputs rows"]
-    steps: Values
-    sums: Float[Array, "outputs channels nodes"]
-    penalties: Penalties
-    notes: Any
+    notes: Notes
 
 
 class Outcome(NamedTuple):
-    values: Values
-    margins: Margins
-    losses: PerRow | None  # weighted, for a rule that wants them next round
-    total_loss: Float[Array, ""]
+    values: Values  # shrinkage included
+    total_loss: Float[Array, ""]  # once they are added
     memory: Memory
+    notes: Notes
 
 
 class Update(Protocol):
     """Rules are compared and hashed to find compiled code."""
 
-    def init(self, problem: Problem, margins: Margins) -> tuple[Memory, PerRow | None]:
-        """The first memory and losses."""
+    def init(self, problem: Problem, margins: Margins) -> Memory:
+        """What the rule knows before the first round."""
+
+    def specialised(self, memory: np.ndarray) -> "Update":
+        """The rule to compile for the rounds, given the first memory."""
 
     def target(
         self,
         problem: Problem,
         settings: Settings,
-        memory: Float[Array, " fields"],
-        g: PerRow,
-        h: PerRow,
+        memory: Memory,
+        margins: Margins,
+        terms: Expansion,
     ) -> Target:
-        """What the tree for one output is fitted to."""
+        """What the trees are fitted to."""
 
-    def settle(
-        self,
-        problem: Problem,
-        settings: Settings,
-        last: Outcome,
-        sampled: Bool[Array, " rows"],
-        proposal: Proposal,
-    ) -> Outcome:
-        """Fix the leaf values, shrinkage included, and take the step."""
+    def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
+        """Fix the leaf values."""
 
 
-def moved(margins: Margins, values: Values, leaves: Int32[Array, "outputs rows"]) -> Margins:
-    def look_up(own_values: Array, own_leaves: Array) -> PerRow:
-        return own_values.at[own_leaves].get(mode="promise_in_bounds", wrap_negative_indices=False)
+def searched(proposal: Proposal, line_search: str | None) -> Values:
+    """The steps after the search that the user asked for, which ignores λ and α."""
+    if line_search == "leaf":
+        return search_leaves(proposal, False, _SEARCH_TRIALS)
+    return search_round(proposal, _SEARCH_TRIALS) if line_search else proposal.steps
 
-    return margins + jax.vmap(look_up)(values, leaves)
 
-
-def xgboost_penalties(settings: Settings) -> Penalties:
-    return Penalties(
+def xgboost_penalties(settings: Settings, n_outputs: int) -> Penalties:
+    penalties = Penalties(
         l2=settings.reg_lambda,
         l1=settings.reg_alpha,
         max_step=jnp.where(settings.max_delta_step > 0, settings.max_delta_step, jnp.inf),
         min_curvature=settings.min_child_weight,
+        emphasis=jnp.ones_like(settings.gamma),
         min_count=settings.min_child_samples,
         min_gain=jnp.maximum(settings.gamma, _XGBOOST_LEAST_GAIN),
         min_relative_gain=jnp.zeros_like(settings.gamma),
     )
+    return Penalties(*(jnp.full(n_outputs, penalty) for penalty in penalties))
 
 
 @dataclasses.dataclass(frozen=True)
 class Classical:
-    """First- or second-order splits and leaves, taken on trust, in XGBoost's units."""
+    """The "newton", "hybrid", "gradient" and "natural" rules: taken on trust, in XGBoost's units."""
 
-    second_order_splits: bool
-    second_order_leaves: bool
-    safeguard: str | Traced  # a user's is a function of one row's g and h
+    name: str
+    safeguard: str | Traced  # a user's is a function of one entry of g and of h
+    line_search: str | None
 
-    def init(self, problem: Problem, margins: Margins) -> tuple[Memory, None]:
-        return jnp.zeros((len(margins), 0), margins.dtype), None
+    def init(self, problem: Problem, margins: Margins) -> Memory:
+        return jnp.zeros((len(margins), 0), margins.dtype)
+
+    def specialised(self, memory: np.ndarray) -> "Classical":
+        return self
 
     def target(
         self,
         problem: Problem,
         settings: Settings,
-        memory: Float[Array, " fields"],
-        g: PerRow,
-        h: PerRow,
+        memory: Memory,
+        margins: Margins,
+        terms: Expansion,
     ) -> Target:
-        penalties, ones = xgboost_penalties(settings), jnp.ones_like(g)
-        if not self.second_order_leaves:
-            return Target(ones, None, penalties)
+        g, h = terms.gradient, diagonal(terms.curvature)
+        penalties, ones = xgboost_penalties(settings, len(g)), jnp.ones_like(g)
+        if self.name == "gradient":
+            return Target(g, ones, None, penalties, {})
+        if self.name == "natural":
+            natural = (
+                linalg.solve(terms.curvature, g)[0]
+                if terms.curvature.ndim == 3
+                else jnp.where(h > 0, g / h, 0)
+            )
+            return Target(jnp.where(jnp.isfinite(h), natural, jnp.nan), ones, None, penalties, {})
         if isinstance(self.safeguard, str):
             # Rows of weight 0 must not pass for the least convex.
-            guard: Callable[..., PerRow] = SAFEGUARDS[self.safeguard]
-            h = guard(jnp.where(problem.rows.weight > 0, h, jnp.inf), settings.hessian_floor)
+            counted = jnp.where(problem.rows.weight[None] > 0, h, jnp.inf)
+            safe = jax.vmap(SAFEGUARDS[self.safeguard], (0, None))(counted, settings.hessian_floor)
         else:
-            h = jax.vmap(self.safeguard)(g, h)
-        return (
-            Target(h, None, penalties) if self.second_order_splits else Target(ones, h, penalties)
+            safe = jax.vmap(jax.vmap(self.safeguard))(g, h)
+        changed = problem.total(problem.weighted((safe != h).astype(h.dtype)))[0]
+        notes, curvature = (
+            {"guarded": changed / problem.rows.total_weight},
+            with_diagonal(terms.curvature, safe),
         )
+        if self.name == "newton":
+            return Target(g, curvature, None, penalties, notes)
+        return Target(g, ones, curvature, penalties, notes)
 
-    def settle(
-        self,
-        problem: Problem,
-        settings: Settings,
-        last: Outcome,
-        sampled: Bool[Array, " rows"],
-        proposal: Proposal,
-    ) -> Outcome:
-        values = materialised(settings.learning_rate * proposal.steps)
-        margins = moved(last.margins, values, proposal.leaves)
-        return Outcome(
-            values, margins, None, problem.total(problem.losses(margins))[0], last.memory
-        )
-
-
-def materialised(values: Values) -> Values:
-    """Leaf values exactly as they will be stored.
-
-    Left as a product, they could be fused into the addition to the margins without being rounded,
-    and prediction would differ from training in the last bit.
-    """
-    return jnp.where(values == 0, 0, values)
+    def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
+        values = materialised(settings.learning_rate * searched(proposal, self.line_search))
+        return Outcome(values, proposal.problem.total(proposal.losses_after(values))[0], memory, {})

@@ -9,7 +9,7 @@ from jaxtyping import Float, Real
 from jaxboost.native.host import aligned_zeros
 
 MAX_ROWS = 2_000_000_000  # row numbers are 32-bit, after padding
-MAX_FEATURES = 1_000_000
+MAX_FEATURES = 200_000
 
 _PRECISION_SAMPLE = 1024
 
@@ -70,7 +70,7 @@ def per_row(name: str, values: Any, n_rows: int) -> Real[np.ndarray, "rows *entr
     """An array with one entry per row. A single column is taken for a vector."""
     array = as_numbers(name, values)
     if array.shape[:1] != (n_rows,):
-        raise ValueError(f"{name} has shape {array.shape}, but X has {n_rows} rows")
+        raise ValueError(f"{name} has shape {array.shape}, but there are {n_rows} rows")
     return array[:, 0] if array.shape[1:] == (1,) else array
 
 

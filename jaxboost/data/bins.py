@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Int32, UInt8
 
 MAX_BINS = 256
-BLOCK = 256  # rows are padded to a multiple of this, and kernels take them a block at a time
+BLOCK = 512  # rows are padded to a multiple of this, and kernels take them a block at a time
 CELL_MULTIPLE = 8
 
 # A histogram has one cell per bin, feature after feature, each padded to CELL_MULTIPLE cells.
@@ -38,9 +38,9 @@ class Bins(NamedTuple):
         return len(self.cell_bin)
 
 
-def padded_size(size: int) -> int:
-    """Round up by at most a sixteenth, or to a block, so that similar sizes share compiled code."""
-    multiple = max(BLOCK, 1 << max(size.bit_length() - 5, 0))
+def padded_size(size: int, least_multiple: int = BLOCK) -> int:
+    """Round up by at most a sixteenth, or to a multiple, so that similar sizes share compiled code."""
+    multiple = max(least_multiple, 1 << max(size.bit_length() - 5, 0))
     return -(-size // multiple) * multiple
 
 
@@ -54,7 +54,7 @@ def arrange(
     widths = -(-n_bins // CELL_MULTIPLE) * CELL_MULTIPLE
     ends = np.cumsum(widths)
     starts = ends - widths
-    cells = np.arange(padded_size(int(ends[-1])))
+    cells = np.arange(padded_size(int(ends[-1]), 64))
     feature = np.searchsorted(starts, cells, side="right") - 1
     bin_ = np.minimum(cells - starts[feature], MAX_BINS - 1)
     is_candidate = [bin_ < n_bins[feature] - 1]

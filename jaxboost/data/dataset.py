@@ -12,9 +12,10 @@ from jaxboost.data import arrays
 from jaxboost.data.binning import bin_features
 from jaxboost.data.bins import MAX_BINS, Bins
 from jaxboost.data.cuts import Cuts, find_cuts
+from jaxboost.data.targets import Targets
 
 
-class Dataset:
+class Dataset(Targets):
     """Data that is validated and binned once, and reused by any number of fits.
 
     Arrays are not copied, so do not change them while the `Dataset` is in use.
@@ -24,6 +25,7 @@ class Dataset:
         y: Labels, with one entry of any shape per row. Integers stay integers.
         sample_weight: A weight per row. Rows of weight 0 are ignored, whatever they hold.
         extras: Further arrays with one entry per row, for the loss's keyword arguments.
+        group: An id per row, in any order, for a loss or metric that takes groups.
         base_margin: An offset per row and output. The intercept is fitted on top of it.
         max_bin: The most bins per feature, from 2 to 256.
         missing: A value of X that means missing, as NaN does.
@@ -36,6 +38,7 @@ class Dataset:
         *,
         sample_weight: ArrayLike | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
+        group: Any = None,
         base_margin: ArrayLike | None = None,
         max_bin: int = MAX_BINS,
         missing: float = np.nan,
@@ -46,21 +49,14 @@ class Dataset:
             raise TypeError("y is required, unless X is a Dataset")
         self.max_bin, self.missing = int(max_bin), float(missing)
         self.X, self.feature_names = arrays.as_features(X, self.missing), arrays.column_names(X)
-        n_rows = len(self.X)
-        if n_rows == 0:
-            raise ValueError("X has no rows")
-        self.y = arrays.per_row("y", y, n_rows)
-        self.extras = arrays.as_extras(extras, n_rows)
-        self.sample_weight = (
-            None if sample_weight is None else arrays.as_weights(sample_weight, n_rows)
+        super().__init__(
+            y,
+            len(self.X),
+            sample_weight=sample_weight,
+            extras=extras,
+            group=group,
+            base_margin=base_margin,
         )
-        self.base_margin = (
-            None if base_margin is None else arrays.as_base_margin(base_margin, n_rows)
-        )
-        self.check_labels(np.isfinite(self.y) | (self.y.ndim > 1), "labels must be finite")
-
-    def __len__(self) -> int:
-        return len(self.X)
 
     def __repr__(self) -> str:
         return f"Dataset({len(self)} rows, {self.X.shape[1]} features)"
@@ -90,10 +86,3 @@ class Dataset:
             names or self.feature_names,
         )
         return other
-
-    def check_labels(self, valid: np.ndarray, rule: str) -> None:
-        """Refuse the first row that counts and whose label is not valid."""
-        bad = ~np.reshape(valid, (len(self), -1)).all(axis=1)
-        if self.sample_weight is not None:
-            bad &= self.sample_weight > 0
-        arrays.refuse_rows("y", self.y, bad, rule)

@@ -10,20 +10,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.data.arrays import for_device
-from jaxboost.objectives.derivatives import as_prediction
-from jaxboost.objectives.objective import RowFunction, call_with
+from jaxboost.objectives.bound import Rows
+from jaxboost.objectives.expansion import as_prediction
+from jaxboost.objectives.links import NAMED_LINKS
+from jaxboost.objectives.objective import Objective, RowFunction, call_with, keywords_taken
+from jaxboost.objectives.parameters import flatten, with_params
 from jaxboost.objectives.tracing import Traced
 
-# A model file holds no code, so only these links, which it can name, are restored on loading.
-NAMED_LINKS: dict[str, RowFunction] = {
-    "sigmoid": jax.nn.sigmoid,
-    "softmax": jax.nn.softmax,
-    "softplus": jax.nn.softplus,
-    "exp": jnp.exp,
-    "argmax": jnp.argmax,
-}
-
-_BATCH_SIZES = (64, 2048, 32768)  # few, since each is compiled separately
+_BATCH_SIZES = (64, 8192, 65536)  # few, since each is compiled separately
 
 
 class Link(NamedTuple):
@@ -37,46 +31,96 @@ class Link(NamedTuple):
     def name(self) -> str | None:
         return next((name for name, known in NAMED_LINKS.items() if known is self.function), None)
 
-    def trace(self, n_outputs: int, dtype: np.dtype) -> Traced:
-        """Freeze the link as a function of one row's margins and keywords."""
-        function = self.function
-        if function is None:
+
+def link_of(objective: Objective, rows: Rows) -> Link | None:
+    function = objective.inverse_link
+    if function is None:
+        return None
+    hyper = {
+        name: np.asarray(rows.hyper[name])
+        for name in sorted(keywords_taken(function, rows.hyper, 1))
+    }
+    taken = sorted(keywords_taken(function, rows.extras, 1))
+    return Link(function, hyper, {name: np.array(rows.extras[name][:0]) for name in taken})
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(row: Traced) -> Callable[..., Array]:
+    def predict(row: Traced, margins: Array, extras: Any, hyper: Any, params: Array) -> Array:
+        return jax.vmap(lambda margin, own: row(margin, {**hyper, **own}, params))(margins, extras)
+
+    return jax.jit(predict, static_argnums=0)
+
+
+class FrozenLink:
+    """A link as it was when this was made, so that later edits to globals do not change a model."""
+
+    def __init__(self, link: Link, params_template: Any, n_outputs: int, dtype: np.dtype) -> None:
+        if link.function is None:
             raise ValueError(
                 "this model's inverse link is your own function, which its file does not hold; load "
                 "it with jb.load(path, objective=jb.Objective(loss, inverse_link=link)), or predict "
                 "with output_margin=True"
             )
+        self.link, self._arguments = link, (link.function, params_template, n_outputs, dtype)
+        self._by_types: dict[tuple[np.dtype, ...], Traced] = {}
+        self._traced(link.extras)
 
-        def predict(margin: Float[Array, " outputs"], keywords: Mapping[str, Array]) -> Array:
-            return jnp.asarray(call_with(function, (as_prediction(margin),), keywords))
+    def _traced(self, extras: Mapping[str, np.ndarray]) -> Traced:
+        function, template, n_outputs, dtype = self._arguments
 
-        rows = {name: np.zeros(extra.shape[1:], extra.dtype) for name, extra in self.extras.items()}
-        return Traced(predict, np.zeros(n_outputs, dtype), {**self.hyper, **rows})
+        def predict(
+            margin: Float[Array, " outputs"], keywords: Mapping[str, Array], params: Array
+        ) -> Array:
+            return jnp.asarray(
+                call_with(
+                    function, (as_prediction(margin),), with_params(keywords, template, params)
+                )
+            )
 
+        types = tuple(own.dtype for own in extras.values())
+        if types not in self._by_types:
+            row = {name: np.zeros(own.shape[1:], own.dtype) for name, own in extras.items()}
+            self._by_types[types] = Traced(
+                predict,
+                np.zeros(n_outputs, dtype),
+                {**self.link.hyper, **row},
+                flatten(template).astype(dtype),
+            )
+        return self._by_types[types]
 
-@functools.lru_cache(maxsize=32)
-def _compiled(link: Traced) -> Callable[..., Array]:
-    def predict(link: Traced, margins: Array, hyper: Any, extras: Any) -> Array:
-        return jax.vmap(lambda margin, own: link(margin, {**hyper, **own}), (1, 0))(margins, extras)
+    def _checked(self, name: str, given: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+        like = self.link.extras[name]
+        if given is None:
+            raise ValueError(f"the inverse link needs extras[{name!r}]")
+        if given.shape[1:] != like.shape[1:]:
+            raise ValueError(
+                f"extras[{name!r}] has rows of shape {given.shape[1:]}, but {like.shape[1:]} in training"
+            )
+        # An exposure that happened to be whole in training may be fractional now.
+        is_fractional = given.dtype.kind == "f" and (given != np.round(given)).any()
+        return given.astype(dtype if is_fractional else like.dtype)
 
-    return jax.jit(predict, static_argnums=0)
-
-
-def apply_link(
-    link: Link,
-    traced: Traced,
-    margins: Float[np.ndarray, "outputs rows"],
-    extras: Mapping[str, np.ndarray],
-) -> np.ndarray:
-    n_rows, predict = margins.shape[1], _compiled(traced)
-    size = next((size for size in _BATCH_SIZES if 4 * size >= n_rows), _BATCH_SIZES[-1])
-    predictions = np.empty((n_rows, *traced.result_shapes.shape), traced.result_shapes.dtype)
-    for start in range(0, n_rows, size):
-        rows = slice(start, start + size)
-        own = {
-            name: for_device(extras[name][rows], size, like.dtype)
-            for name, like in link.extras.items()
+    def __call__(
+        self,
+        margins: Float[np.ndarray, "outputs rows"],
+        extras: Mapping[str, Any],
+        params: Float[np.ndarray, " params"],
+    ) -> np.ndarray:
+        columns = {
+            name: self._checked(name, extras.get(name), margins.dtype) for name in self.link.extras
         }
-        batch = for_device(margins[:, rows].T, size, margins.dtype).T
-        predictions[rows] = np.asarray(predict(traced, batch, link.hyper, own))[: n_rows - start]
-    return predictions
+        row, n_rows = self._traced(columns), margins.shape[1]
+        size = next((size for size in _BATCH_SIZES if 4 * size >= n_rows), _BATCH_SIZES[-1])
+        predictions = np.empty((n_rows, *row.result_shapes.shape), row.result_shapes.dtype)
+        for start in range(0, n_rows, size):
+            pad = functools.partial(_batch, start=start, size=size)
+            batch = _compiled(row)(
+                row, pad(margins.T), jax.tree.map(pad, columns), self.link.hyper, params
+            )
+            predictions[start : start + size] = np.asarray(batch)[: n_rows - start]
+        return predictions
+
+
+def _batch(column: np.ndarray, start: int, size: int) -> np.ndarray:
+    return for_device(column[start : start + size], size, column.dtype)

@@ -12,10 +12,10 @@ from jaxtyping import Float
 
 from jaxboost.data import arrays
 from jaxboost.model import storage
-from jaxboost.model.link import apply_link
-from jaxboost.model.storage import Contents, History
+from jaxboost.model.contents import Contents, History
+from jaxboost.model.link import FrozenLink
 from jaxboost.objectives.objective import Objective
-from jaxboost.objectives.tracing import Traced
+from jaxboost.objectives.parameters import flatten, unflatten
 from jaxboost.trees.forest import Forest
 from jaxboost.trees.predict import BinnedForest, add_trees, bin_forest
 
@@ -25,7 +25,7 @@ class Model:
     """Boosted trees, as returned by `train` or `load`."""
 
     contents: Contents
-    _traced_link: Traced | None = None
+    _link: FrozenLink | None = None
     _runs: list[BinnedForest] | None = None
 
     @property
@@ -57,7 +57,18 @@ class Model:
 
     @property
     def n_rounds(self) -> int:
-        return len(self.forest.sizes) // self.n_outputs
+        return self.contents.n_rounds
+
+    @property
+    def loss_params(self) -> Any:
+        """The loss's own parameters, as of the last round that `predict` uses by default."""
+        return self.loss_params_after(self._rounds(None)[1])
+
+    def loss_params_after(self, n_rounds: int) -> Any:
+        return unflatten(
+            self.contents.params_template,
+            self.contents.params[self._rounds((0, n_rounds))[1]].copy(),
+        )
 
     def __repr__(self) -> str:
         best = "" if self.best_iteration is None else f", best_iteration={self.best_iteration}"
@@ -90,17 +101,17 @@ class Model:
         features = arrays.in_order(
             features, arrays.column_names(X), known.n_features, known.feature_names
         )
-        link = None if output_margin else known.link
         columns = arrays.as_extras(extras, len(features))
-        for name, like in link.extras.items() if link else ():
-            _check_extra(name, columns.get(name), like)
         offset = None if base_margin is None else arrays.as_base_margin(base_margin, len(features))
-        margins = self.margins(features, offset, *self._rounds(iteration_range))
-        if link is None:
+        first, stop = self._rounds(iteration_range)
+        margins = self.margins(features, offset, first, stop)
+        if output_margin or known.link is None:
             return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
         with jax.enable_x64(margins.dtype == np.float64):
-            self._traced_link = self._traced_link or link.trace(self.n_outputs, margins.dtype)
-            return apply_link(link, self._traced_link, margins, columns)
+            self._link = self._link or FrozenLink(
+                known.link, known.params_template, self.n_outputs, margins.dtype
+            )
+            return self._link(margins, columns, known.params[stop])
 
     def margins(
         self, features: np.ndarray, base_margin: np.ndarray | None, first: int, stop: int
@@ -113,7 +124,8 @@ class Model:
         if base_margin is not None:
             margins += arrays.by_output(base_margin, self.n_outputs).astype(margins.dtype)
         self._runs = self._runs or bin_forest(self.forest)
-        add_trees(self._runs, features, margins, first * self.n_outputs, stop * self.n_outputs)
+        per_round = self.contents.trees_per_round
+        add_trees(self._runs, features, margins, first * per_round, stop * per_round)
         return margins
 
     def _rounds(self, iteration_range: tuple[int, int] | None) -> tuple[int, int]:
@@ -131,28 +143,25 @@ class Model:
         storage.write(self.contents, path)
 
 
-def _check_extra(name: str, given: np.ndarray | None, like: np.ndarray) -> None:
-    if given is None:
-        raise ValueError(f"the inverse link needs extras[{name!r}]")
-    if given.shape[1:] != like.shape[1:]:
-        raise ValueError(
-            f"extras[{name!r}] has rows of shape {given.shape[1:]}, but {like.shape[1:]} in training"
-        )
-
-
 def load(path: str | os.PathLike[str], objective: Objective | None = None) -> Model:
     """Read a model that `Model.save` wrote. No code from the file is run.
 
     Args:
         path: The file.
-        objective: Supplies the inverse link, if that is your own function.
+        objective: Supplies the inverse link, if that is your own function, and the classes of
+            the containers in `params`.
     """
     contents = storage.read(path)
-    if objective is None:
+    if not isinstance(objective, Objective):
         return Model(contents)
-    function = getattr(objective, "inverse_link", None)
-    if contents.link is not None and function is not None:
-        return Model(contents._replace(link=contents.link._replace(function=function)))
-    if function is not None:
-        raise ValueError("the objective has an inverse_link, but the model was trained without one")
+    if objective.params is not None:
+        if flatten(objective.params).size != contents.params.shape[1]:
+            raise ValueError("the objective's params are not those that the model was trained with")
+        contents = contents._replace(params_template=objective.params)
+    if objective.inverse_link is not None:
+        if contents.link is None:
+            raise ValueError(
+                "the objective has an inverse_link, but the model was trained without one"
+            )
+        contents = contents._replace(link=contents.link._replace(function=objective.inverse_link))
     return Model(contents)

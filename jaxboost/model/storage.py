@@ -8,34 +8,18 @@ import uuid
 import zipfile
 import zlib
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Float
 
-from jaxboost.model.link import NAMED_LINKS, Link
+from jaxboost.model.contents import Contents, History
+from jaxboost.model.link import Link
+from jaxboost.objectives.links import NAMED_LINKS
+from jaxboost.objectives.parameters import flatten
 from jaxboost.trees.forest import Forest
 
 FORMAT_VERSION = 1
-
-History = dict[str, dict[str, Float[np.ndarray, " rounds"]]]
-
-
-class Contents(NamedTuple):
-    """Everything that a model knows."""
-
-    forest: Forest
-    intercept: Float[np.ndarray, " outputs"]
-    link: Link | None
-    history: History
-    memory: Float[np.ndarray, "outputs fields"]  # what the update carries to the next round
-    memory_key: str  # the loss and update to which `memory` belongs
-    n_features: int
-    feature_names: tuple[str, ...] | None
-    missing: float
-    needs_base_margin: bool
-    best_iteration: int | None
-    stop_reason: str
 
 
 _HEADER_FIELDS = (
@@ -55,14 +39,19 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         "format": "jaxboost",
         "version": FORMAT_VERSION,
         "history": curves,
+        "memory": len(contents.memory),
+        "params": jax.tree.map(
+            lambda leaf: " ".join(map(str, np.shape(leaf))), contents.params_template
+        ),
         "link": link
         and {"name": link.name, "hyper": list(link.hyper), "extras": list(link.extras)},
     }
     link_arrays = [*link.hyper.values(), *link.extras.values()] if link else []
     return {
-        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+        "header": np.frombuffer(json.dumps(header, default=jax.tree.leaves).encode(), np.uint8),
         "intercept": contents.intercept,
-        "memory": contents.memory,
+        "params": contents.params,
+        **{f"memory_{i}": array for i, array in enumerate(contents.memory)},
         "missing": contents.missing,
         **contents.forest._asdict(),
         **{
@@ -88,9 +77,18 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
     fields = {name: header[name] for name in _HEADER_FIELDS}
     fields["feature_names"] = fields["feature_names"] and tuple(fields["feature_names"])
     forest = Forest(*(arrays[name] for name in Forest._fields))
-    missing = float(arrays["missing"])
     return Contents(
-        forest, arrays["intercept"], link, history, arrays["memory"], missing=missing, **fields
+        forest=forest,
+        intercept=arrays["intercept"],
+        link=link,
+        params=arrays["params"],
+        params_template=jax.tree.map(
+            lambda shape: np.broadcast_to(0.0, [*map(int, shape.split())]), header["params"]
+        ),
+        history=history,
+        memory=tuple(arrays[f"memory_{i}"] for i in range(header["memory"])),
+        missing=float(arrays["missing"]),
+        **fields,
     )
 
 
@@ -107,8 +105,15 @@ def _check(contents: Contents) -> None:
     )
     indices = (forest.sizes, forest.left, forest.feature)
     require(all(array.dtype == np.int32 and array.ndim == 1 for array in indices), "indices")
-    require((forest.sizes > 0).all() and len(forest.sizes) % len(intercept) == 0, "tree sizes")
-    require(all(field.shape == (forest.starts[-1],) for field in forest[1:]), "node counts")
+    require(forest.value.shape[1:] in ((1,), intercept.shape), "leaves")
+    require(contents.params.shape[1:] == flatten(contents.params_template).shape, "loss parameters")
+    require(
+        (forest.sizes > 0).all()
+        and len(forest.sizes) == contents.n_rounds * contents.trees_per_round,
+        "tree sizes",
+    )
+    shapes = {field.shape for field in forest._replace(value=forest.value[:, 0])[1:]}
+    require(shapes == {(forest.starts[-1],)}, "node counts")
     require(forest.value.dtype == intercept.dtype and forest.missing_left.dtype == bool, "types")
     require(forest.threshold.dtype in (np.float32, np.float64, np.int64), "thresholds")
     require(np.isfinite(forest.value).all() and np.isfinite(intercept).all(), "values")
@@ -116,9 +121,8 @@ def _check(contents: Contents) -> None:
     in_tree = (forest.left > number) & (forest.left < np.repeat(forest.sizes, forest.sizes) - 1)
     require(((forest.left == 0) | in_tree).all(), "children")
     require(((forest.feature >= 0) & (forest.feature < contents.n_features)).all(), "features")
-    n_rounds = len(forest.sizes) // len(intercept)
     require(
-        contents.best_iteration is None or contents.best_iteration in range(n_rounds),
+        contents.best_iteration is None or contents.best_iteration in range(contents.n_rounds),
         "best_iteration",
     )
 

@@ -169,9 +169,38 @@ def running_max(context: Any, builder: Any, signature: Any, lanes: Any) -> Any:
 
 
 @instruction(lambda mask: types.int64)
-def bits(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
-    """The lanes of a comparison as the bits of an integer."""
-    return builder.zext(builder.bitcast(mask, ir.IntType(mask.type.count)), ir.IntType(64))
+def count_true(context: Any, builder: Any, signature: Any, mask: Any) -> Any:
+    bits = builder.bitcast(mask, ir.IntType(mask.type.count))
+    return builder.zext(builder.ctpop(bits), ir.IntType(64))
+
+
+@instruction(lambda mask, lanes: lanes)
+def compress(context: Any, builder: Any, signature: Any, mask: Any, lanes: Any) -> Any:
+    """Move the chosen integer lanes to the front, in order. The rest are undefined."""
+    name = f"llvm.experimental.vector.compress.v{lanes.type.count}{lanes.type.element}"
+    kind = ir.FunctionType(lanes.type, [lanes.type, mask.type, lanes.type])
+    function = cgutils.get_or_insert_function(builder.module, kind, name)
+    return builder.call(function, [lanes, mask, ir.Constant(lanes.type, ir.Undefined)])
+
+
+@instruction(lambda lanes: lanes)
+def reverse(context: Any, builder: Any, signature: Any, lanes: Any) -> Any:
+    return _shuffle(builder, lanes, range(lanes.type.count)[::-1])
+
+
+@instruction(lambda table, indices, start, count: Lanes(table.dtype, count.literal_value))
+def gather(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
+    """`table[indices[start : start + count]]`, for one-dimensional arrays and unsigned indices."""
+    table, indices = (
+        context.make_array(kind)(context, builder, array).data
+        for kind, array in zip(signature.args[:2], values[:2], strict=True)
+    )
+    lanes = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
+    for lane in range(lanes.type.count):
+        index = builder.load(builder.gep(indices, [builder.add(values[2], values[2].type(lane))]))
+        found = builder.load(builder.gep(table, [builder.zext(index, ir.IntType(64))]))
+        lanes = builder.insert_element(lanes, found, _I32(lane))
+    return lanes
 
 
 def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool) -> None:
@@ -210,5 +239,5 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 for _name in ("add", "sub", "mul", "and_"):
     _define_operator(getattr(operator, _name), _arithmetic(_name), compares=False)
-for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">="}.items():
+for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<"}.items():
     _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)

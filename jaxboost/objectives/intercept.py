@@ -19,6 +19,7 @@ _MAX_JOINT_SEARCHES = 30
 _MAX_SWEEPS = 20
 _MAX_EVALUATIONS = 200  # per line search
 _RUNAWAY = 1e15
+_FADED = 1e-3
 
 
 class Totals(NamedTuple):
@@ -146,11 +147,19 @@ def fit_intercept(
 
     tried = lax.map(evaluate, guesses)
     usable = jnp.isfinite(tried.loss) & jnp.isfinite(tried.gradient).all(axis=1)
-    best = jnp.argmin(jnp.where(usable, tried.loss, jnp.inf))
+    # A later guess must win by more than rounding, or a loss that ignores the intercept would drift.
+    handicap = 64 * _eps(guesses) * tried.loss_size * (jnp.arange(len(guesses)) > 0)
+    best = jnp.argmin(jnp.where(usable, tried.loss + handicap, jnp.inf))
     first_turn = jnp.int32(_MAX_JOINT_SEARCHES if n_outputs == 1 else 0)
     start = _Descent(
         guesses[best], Totals(*(field[best] for field in tried)), first_turn, jnp.int32(0)
     )
     end = lax.while_loop(descending, descend, start)
     far_away = jnp.abs(end.point).max() > _RUNAWAY * (1 + jnp.abs(guesses).max())
-    return end.point, (end.totals.loss < 0) & (far_away | (end.totals.loss < -(_RUNAWAY**2)))
+    # A bounded loss can be least where all its slopes have faded, and nothing could be learnt.
+    size = end.totals.gradient_size
+    faded = (size < _FADED * start.totals.gradient_size) & _unsettled(end.point, end.totals)
+    stranded = faded & (jnp.abs(end.totals.gradient) < (1 - 1e-6) * size)
+    return jnp.where(stranded, start.point, end.point), (end.totals.loss < 0) & (
+        far_away | (end.totals.loss < -(_RUNAWAY**2))
+    )

@@ -9,13 +9,20 @@ import numpy as np
 
 RowFunction = Callable[..., Any]
 
+PARAMS, MASK, SAMPLE_WEIGHT, GROUP = RESERVED_KEYWORDS = (
+    "params",
+    "mask",
+    "sample_weight",
+    "group",
+)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Objective:
-    """A loss to minimise, written for one row.
+    """A loss to minimise.
 
-    Extras and `hyper` entries reach the loss, the link, the curvature and metrics as keyword
-    arguments, wherever the signature names them.
+    Extras, `hyper` entries and `params` reach all of these functions, and metrics, as keyword
+    arguments wherever the signature names them.
 
     Attributes:
         loss: `loss(pred, y)`, a JAX function that returns one number. `pred` is a scalar, or has
@@ -23,9 +30,17 @@ class Objective:
         n_outputs: How many margins each row has.
         inverse_link: Maps one row's margin to its prediction, of any shape. With none,
             predictions are margins.
-        curvature: `curvature(pred, y)`, shaped like `pred`, to use in place of the Hessian's
-            diagonal.
+        curvature: `"diagonal"` (the default) or `"full"` for the true Hessian, `"fisher"` for the
+            Fisher information, or `curvature(pred, y)`, which gives a diagonal or a matrix.
+        sample: `sample(key, pred)` draws one label from the distribution whose negative
+            log-likelihood the loss is. The Fisher information is derived from it.
         hyper: Named constants. Changing their values does not recompile.
+        params: A pytree of the loss's own parameters, trained between rounds.
+        params_update: An optax optimiser, by default `optax.adam(0.05)`; or
+            `params_update(params, pred, y)`, which takes all rows and returns new parameters.
+        coupling: With `"group"` or `"all"`, the loss takes the arrays of a group or of all rows.
+            It must then take `mask` if groups differ in size, and `sample_weight` if there is one.
+        metrics: The metrics that evaluation sets get when `train` is given none.
         check_labels: Takes the labels as a NumPy array, and returns whether each row's is valid.
             Its docstring tells the user what was expected.
     """
@@ -35,26 +50,62 @@ class Objective:
     n_outputs: int = 1
     inverse_link: RowFunction | None = None
     curvature: RowFunction | str | None = None
+    sample: RowFunction | None = None
     hyper: Mapping[str, Any] | None = None
+    params: Any = None
+    params_update: Any = None
+    coupling: str = "row"
+    metrics: Any = None
     check_labels: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
         if not callable(self.loss):
             raise TypeError(f"the loss must be a function of (pred, y), not {self.loss!r}")
+        if getattr(self.loss, "__annotations__", {}).get("return") is Objective:
+            raise TypeError(
+                f"{self.loss.__name__} makes an objective; call it: {self.loss.__name__}()"
+            )
         if not isinstance(self.n_outputs, int | np.integer) or self.n_outputs < 1:
             raise ValueError(f"n_outputs must be a positive integer, not {self.n_outputs!r}")
-        if self.inverse_link is not None and not callable(self.inverse_link):
-            raise TypeError(f"inverse_link must be a function, not {self.inverse_link!r}")
-        if not callable(self.curvature) and self.curvature not in (None, "diagonal"):
-            raise ValueError(f"curvature must be 'diagonal' or a function, not {self.curvature!r}")
+        for name in ("inverse_link", "sample", "check_labels"):
+            if getattr(self, name) is not None and not callable(getattr(self, name)):
+                raise TypeError(f"{name} must be a function, not {getattr(self, name)!r}")
+        if self.coupling not in ("row", "group", "all"):
+            raise ValueError(f"coupling must be 'row', 'group' or 'all', not {self.coupling!r}")
+        self._check_curvature()
+        if self.params is None and self.params_update is not None:
+            raise ValueError("params_update has no effect without params")
+
+    def _check_curvature(self) -> None:
+        if not callable(self.curvature) and self.curvature not in (
+            None,
+            "diagonal",
+            "full",
+            "fisher",
+        ):
+            raise ValueError(
+                f"curvature must be 'diagonal', 'full', 'fisher' or a function, not {self.curvature!r}"
+            )
+        if self.curvature in ("full", "fisher") and self.coupling != "row":
+            raise ValueError(f"curvature={self.curvature!r} needs coupling='row'")
+        if self.curvature == "fisher" and self.sample is None:
+            raise ValueError("the Fisher information needs Objective(sample=...), to draw labels")
 
     def names_taken(self, offered: Iterable[str]) -> set[str]:
-        """Those of the offered keywords that the loss, the link or the curvature takes."""
+        """Those of the offered keywords that one of the objective's functions takes."""
         offered = list(offered)
-        taken = keywords_taken(self.loss, offered, 2) | keywords_taken(
-            self.inverse_link, offered, 1
-        )
-        return taken | keywords_taken(self.curvature, offered, 2)
+        functions = [
+            (self.loss, 2),
+            (self.inverse_link, 1),
+            (self.curvature, 2),
+            (self.sample, 2),
+            (self.params_update, 3),
+        ]
+        return {
+            name
+            for function, count in functions
+            for name in keywords_taken(function, offered, count)
+        }
 
 
 def keywords_taken(function: object, offered: Iterable[str], n_positional: int) -> set[str]:

@@ -21,6 +21,7 @@ class Traced:
         trace = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)
         self.jaxpr, self.result_shapes = trace(*examples)
         parts = [str(jax.tree.structure((examples, self.result_shapes))), *_describe(self.jaxpr)]
+        self.indexes_by_data = not {"gather", "dynamic_slice"}.isdisjoint(parts)
         self.digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def __call__(self, *arguments: Any) -> Any:

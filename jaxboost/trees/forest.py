@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Bool, Float, Int32, Int64, Real
 
 from jaxboost.data.cuts import Cuts
-from jaxboost.trees.gain import CURVATURE
 from jaxboost.trees.grow import Structure
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, POSITION
 
@@ -17,7 +16,7 @@ class Forest(NamedTuple):
 
     A row goes to child `left + 1` if its feature is at least the threshold, or is missing while
     `missing_left` is not set, and else to child `left`. A NaN threshold sends all values left.
-    At a leaf, all fields but `value` and `cover` are 0.
+    A tree has values for one output, or for all. At a leaf, all fields but `value` and `cover` are 0.
     """
 
     sizes: Int32[np.ndarray, " trees"]
@@ -25,7 +24,7 @@ class Forest(NamedTuple):
     feature: Int32[np.ndarray, " nodes"]
     threshold: Real[np.ndarray, " nodes"]
     missing_left: Bool[np.ndarray, " nodes"]
-    value: Float[np.ndarray, " nodes"]  # after shrinkage; 0 at a split
+    value: Float[np.ndarray, "nodes width"]  # after shrinkage; 0 at a split
     gain: Float[np.ndarray, " nodes"]
     cover: Float[np.ndarray, " nodes"]  # the sum of the curvatures on which splits were chosen
 
@@ -40,7 +39,7 @@ class Forest(NamedTuple):
         )
 
 
-def empty_forest(threshold_dtype: np.dtype, value_dtype: np.dtype) -> Forest:
+def empty_forest(threshold_dtype: np.dtype, value_dtype: np.dtype, width: int) -> Forest:
     dtypes = [
         np.int32,
         np.int32,
@@ -51,16 +50,23 @@ def empty_forest(threshold_dtype: np.dtype, value_dtype: np.dtype) -> Forest:
         np.float32,
         np.float32,
     ]
-    return Forest(*(np.zeros(0, dtype) for dtype in dtypes))
+    return Forest(*(np.zeros(0, dtype) for dtype in dtypes))._replace(
+        value=np.zeros((0, width), value_dtype)
+    )
 
 
 def concatenate(forests: Sequence[Forest]) -> Forest:
     return Forest(*map(np.concatenate, zip(*forests, strict=True)))
 
 
-def pack(trees: Structure, values: Float[np.ndarray, "trees nodes"], cuts: Cuts) -> Forest:
+def pack(
+    trees: Structure,
+    values: Float[np.ndarray, "trees width nodes"],
+    covers: Float[np.ndarray, "trees nodes"],
+    cuts: Cuts,
+) -> Forest:
     """Pack a stack of grown trees. The numbering does not depend on the order of growth."""
-    splits, gains, sums = map(np.asarray, trees)
+    splits, gains = np.asarray(trees.splits), np.asarray(trees.gains)
     owner, parent = np.nonzero(splits[..., LEFT])
     order = np.argsort(owner.astype(np.int64) << 32 | splits[owner, parent, POSITION])
     owner, parent = owner[order], parent[order]
@@ -89,7 +95,7 @@ def pack(trees: Structure, values: Float[np.ndarray, "trees nodes"], cuts: Cuts)
         routes[:, FEATURE].copy(),
         threshold,
         routes[:, MISSING_BIN] > 0,
-        np.where(is_split, 0, values[tree, old]),
+        values[tree, :, old],
         gains[tree, old],
-        sums[tree, old, CURVATURE],
+        covers[tree, old],
     )

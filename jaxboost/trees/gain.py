@@ -1,71 +1,137 @@
 """Leaf values and split scores, as XGBoost defines them.
 
 A leaf's value w minimises G·w + ½(H + λ)·w² + α|w|, where G and H are the sums of its rows'
-gradients and curvatures. Its score is twice the decrease that this brings.
+gradients and curvatures. Its score is twice the decrease that this brings. A leaf has a value for
+each of `width` outputs, and H is either a diagonal or a full matrix.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+import numpy as np
+from jaxtyping import Array, Bool, Float
 
-Scalar = Float[Array, ""]
-# Sums over rows: the gradient, the curvature and, if there is a least row count, that count.
+from jaxboost.trees import linalg
+
+# The channels are the gradients, then the curvatures (a matrix's upper triangle), then, if there
+# is a least row count, ones.
 Sums = Float[Array, "channels *nodes"]
-GRADIENT, CURVATURE, COUNT = range(3)
+PerOutput = Float[Array, "width *nodes"]
+PerNode = Float[Array, "*nodes"]
 
 
 class Penalties(NamedTuple):
-    """What holds a tree back, in the units of the sums."""
+    """What holds a tree back, in the units of the sums, for each output."""
 
-    l2: Scalar
-    l1: Scalar
-    max_step: Scalar  # inf for no limit
-    min_curvature: Scalar
-    min_count: Scalar
-    min_gain: Scalar
-    min_relative_gain: Scalar  # as a fraction of the parent's score
+    l2: Float[Array, " width"]
+    l1: Float[Array, " width"]
+    max_step: Float[Array, " width"]  # inf for no limit
+    min_curvature: Float[Array, " width"]
+    emphasis: Float[Array, " width"]  # multiplies the output's part of a shared score
+    min_count: Float[Array, " width"]
+    min_gain: Float[Array, " width"]
+    min_relative_gain: Float[Array, " width"]  # as a fraction of the parent's score
 
 
-def _clip(value: Float[Array, "*nodes"], bound: Scalar) -> Float[Array, "*nodes"]:
+def as_channels(
+    gradient: Float[Array, "width rows"], curvature: Float[Array, "*widths rows"]
+) -> Float[Array, "channels rows"]:
+    packed = curvature if curvature.ndim == 2 else curvature[np.triu_indices(len(gradient))]
+    return jnp.concatenate([gradient, packed])
+
+
+def _triangle_index(width: int) -> np.ndarray:
+    index = np.zeros((width, width), int)
+    index[np.triu_indices(width)] = np.arange(width * (width + 1) // 2)
+    return np.maximum(index, index.T)
+
+
+def _clip(value: PerOutput, bound: PerOutput) -> PerOutput:
     # Each of these is one instruction, where `jnp.clip` spends several on NaN.
     value = jnp.where(value < bound, value, bound)
     return jnp.where(value > -bound, value, -bound)
 
 
-def _thresholded(sums: Sums, penalties: Penalties) -> Float[Array, "*nodes"]:
-    return sums[GRADIENT] - _clip(sums[GRADIENT], penalties.l1)
+def _pull(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerOutput:
+    """The gradient that would give the right step if there were no α and no limit."""
+    return _clip(G - _clip(G, penalties.l1), penalties.max_step * (H + penalties.l2))
 
 
-def _minimiser(sums: Sums, penalties: Penalties) -> Float[Array, "*nodes"]:
-    step = -_thresholded(sums, penalties) / (sums[CURVATURE] + penalties.l2)
-    return _clip(step, penalties.max_step)
+def _has_curvature(H: PerOutput, penalties: Penalties) -> Bool[Array, "width *nodes"]:
+    return (H > 0) & (H >= penalties.min_curvature)
 
 
-def _has_curvature(sums: Sums, penalties: Penalties) -> Array:
-    return (sums[CURVATURE] > 0) & (sums[CURVATURE] >= penalties.min_curvature)
-
-
-def leaf_value(sums: Sums, penalties: Penalties) -> Float[Array, "*nodes"]:
-    """The step before shrinkage; 0 where there is too little curvature or a sum is NaN."""
-    usable = _has_curvature(sums, penalties) & ~jnp.isnan(sums[GRADIENT])
-    return jnp.where(usable, _minimiser(sums, penalties), 0)
-
-
-def leaf_score(sums: Sums, penalties: Penalties) -> Float[Array, "*nodes"]:
-    """Twice the predicted decrease of the loss; -inf for a leaf that is not allowed."""
-    step = _minimiser(sums, penalties)
+def _diagonal_score(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerNode:
+    pull = _pull(G, H, penalties)
     # XGBoost leaves α out of the score as soon as steps are limited, and so do we.
-    limited_slope = 2 * sums[GRADIENT] + (sums[CURVATURE] + penalties.l2) * step
-    slope = jnp.where(penalties.max_step < jnp.inf, limited_slope, _thresholded(sums, penalties))
-    allowed = _has_curvature(sums, penalties)
-    if len(sums) > COUNT:
-        allowed &= sums[COUNT] >= penalties.min_count
-    return jnp.where(allowed, -slope * step, -jnp.inf)
+    slope = jnp.where(penalties.max_step < jnp.inf, 2 * G - pull, pull)
+    # The quotient is used once, or XLA would write it to memory.
+    scores = slope * (pull / (H + penalties.l2))
+    if len(G) == 1:
+        return jnp.where(_has_curvature(H, penalties), scores, -jnp.inf)[0]
+    # An output with too little curvature only sits this leaf out.
+    return jnp.where(_has_curvature(H, penalties), penalties.emphasis * scores, 0).sum(axis=0)
 
 
-def least_gain(
-    parent_score: Float[Array, "*nodes"], penalties: Penalties
-) -> Float[Array, "*nodes"]:
-    """The gain that a split must reach."""
-    return jnp.maximum(penalties.min_gain, penalties.min_relative_gain * parent_score)
+def _regularised(H: linalg.Matrices, penalties: Penalties) -> linalg.Matrices:
+    return linalg.with_diagonal(H, linalg.diagonal(H) + penalties.l2)
+
+
+def _has_full_curvature(H: linalg.Matrices, penalties: Penalties) -> Bool[Array, "*nodes"]:
+    own = linalg.diagonal(H)
+    return (own > 0).any(axis=0) & (
+        jnp.where(own > 0, own / penalties.min_curvature, 0).sum(axis=0) >= 1
+    )
+
+
+class Criterion(NamedTuple):
+    """The quadratic model of the loss, for one layout of the channels."""
+
+    penalties: Penalties
+    is_full: bool
+    counts_rows: bool
+
+    def _unpack(self, sums: Sums) -> tuple[PerOutput, Array, Penalties]:
+        width = len(self.penalties.l2)
+        penalties = Penalties(
+            *(own.reshape(width, *(1,) * (sums.ndim - 1)) for own in self.penalties)
+        )
+        H = sums[width + _triangle_index(width)] if self.is_full else sums[width : 2 * width]
+        return sums[:width], H, penalties
+
+    def score(self, sums: Sums) -> PerNode:
+        """Twice the predicted decrease of the loss; -inf for a leaf that is not allowed."""
+        G, H, penalties = self._unpack(sums)
+        if self.is_full:
+            step, is_convex = linalg.solve(_regularised(H, penalties), G)
+            allowed = is_convex & _has_full_curvature(H, penalties)
+            score = jnp.where(allowed, (penalties.emphasis * G * step).sum(axis=0), -jnp.inf)
+        else:
+            score = _diagonal_score(G, H, penalties)
+        return (
+            jnp.where(sums[-1] >= self.penalties.min_count[0], score, -jnp.inf)
+            if self.counts_rows
+            else score
+        )
+
+    def cover(self, sums: Sums) -> PerNode:
+        """The curvature in each node, summed over outputs."""
+        H = self._unpack(sums)[1]
+        return (linalg.diagonal(H) if self.is_full else H).sum(axis=0)
+
+    def least_gain(self, parent_score: PerNode) -> PerNode:
+        return jnp.maximum(
+            self.penalties.min_gain[0], self.penalties.min_relative_gain[0] * parent_score
+        )
+
+    def value(self, sums: Float[Array, "channels nodes"]) -> Float[Array, "width nodes"]:
+        """The step before shrinkage; 0 where there is too little curvature or a sum is NaN."""
+        finite = jnp.isfinite(sums).all(axis=0)
+        G, H, penalties = self._unpack(jnp.where(finite[None], sums, 0))
+        if not self.is_full:
+            return jnp.where(
+                _has_curvature(H, penalties), -_pull(G, H, penalties) / (H + penalties.l2), 0
+            )
+        step = -linalg.least_norm_solve(_regularised(H, penalties), G)
+        excess = jnp.maximum(jnp.abs(step) / penalties.max_step, 1).max(axis=0)
+        return jnp.where(_has_full_curvature(H, penalties)[None], step / excess[None], 0)

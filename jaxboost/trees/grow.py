@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxboost.data.bins import END_CELL, Bins
-from jaxboost.trees.gain import Penalties, leaf_score, least_gain
+from jaxboost.trees.gain import Criterion
 from jaxboost.trees.kernels.layout import (
     CHILD_SLOT,
     LEFT,
@@ -25,6 +25,7 @@ from jaxboost.trees.kernels.layout import (
     Sides,
 )
 
+_MOST_SERIAL_SUMS = 1 << 19
 MAX_DEPTH = 30  # a node's position must fit an int32
 
 # Maps the positions of nodes at one depth to the features that each may split on.
@@ -80,7 +81,7 @@ def _put(
 def _search(
     kernels: Kernels,
     bins: Bins,
-    penalties: Penalties,
+    criterion: Criterion,
     features: FeatureFilter,
     max_depth: int,
     growth: _Growth,
@@ -92,12 +93,12 @@ def _search(
     positions = 2 * jnp.repeat(plan[:, POSITION], 2) + batch % 2
     depth = _depth(positions[1])
 
-    scores = leaf_score(sides[0], penalties) + leaf_score(sides[1], penalties)
+    scores = criterion.score(sides[0]) + criterion.score(sides[1])
     scores = jnp.where(bins.is_candidate[None], scores, -jnp.inf)
     choice = kernels.best_candidates(bins, sides, scores, features(positions, depth))
-    parent_score = leaf_score(tree.sums[nodes].T, penalties)
+    parent_score = criterion.score(tree.sums[nodes].T)
     gain = choice.score - parent_score
-    splits = (nodes >= 0) & (gain >= least_gain(parent_score, penalties)) & (gain > 0)
+    splits = (nodes >= 0) & (gain >= criterion.least_gain(parent_score)) & (gain > 0)
     splits &= gain < jnp.inf
 
     rank, n_splits = _ranks(splits)
@@ -136,10 +137,10 @@ def grow(
     channels: Channels,
     sampled: Bool[Array, " rows"],
     features: FeatureFilter,
-    penalties: Penalties,
+    criterion: Criterion,
     max_depth: int,
 ) -> Structure:
-    """Grow a tree on the sampled rows. The channels are those that `gain.Sums` lists."""
+    """Grow a tree on the sampled rows. The channels are those that the criterion sums."""
     tile = kernels.tile_size(bins, len(channels), max_depth)
     capacity = Capacity(node_capacity(max_depth, bins.n_rows), tile, 2 * tile * max_depth)
     workspace, sides = kernels.open_root(bins, channels, sampled, capacity)
@@ -156,9 +157,17 @@ def grow(
     stack = jnp.zeros((capacity.slots, CHILD_SLOT), jnp.int32)
 
     def advance(growth: _Growth) -> _Growth:
-        growth = _pop(max_depth, _search(kernels, bins, penalties, features, max_depth, growth))
+        growth = _pop(max_depth, _search(kernels, bins, criterion, features, max_depth, growth))
         workspace, sides = kernels.split_nodes(bins, growth.workspace, growth.sides, growth.plan)
         return growth._replace(workspace=workspace, sides=sides)
 
     start = _Growth(tree, jnp.int32(1), stack, jnp.int32(0), plan, workspace, sides)
-    return lax.while_loop(lambda growth: growth.plan[0, LEFT] >= -1, advance, start).tree
+
+    def finish() -> Structure:
+        return lax.while_loop(lambda growth: growth.plan[0, LEFT] >= -1, advance, start).tree
+
+    if sides.size > _MOST_SERIAL_SUMS:
+        return finish()
+    # On a CPU, XLA would wake its threads to score a few microseconds' worth of candidates. Inside
+    # a conditional it does not.
+    return lax.cond(jnp.isfinite(root_sums).all(), finish, lambda: tree)

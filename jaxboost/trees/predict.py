@@ -30,7 +30,7 @@ class BinnedForest(NamedTuple):
     cuts: Cuts
     starts: Int64[np.ndarray, " trees_and_end"]
     routes: Int32[np.ndarray, "nodes 4"]
-    values: Float[np.ndarray, " nodes"]
+    values: Float[np.ndarray, "width nodes"]
 
 
 def bin_forest(forest: Forest, first_tree: int = 0) -> list[BinnedForest]:
@@ -66,7 +66,7 @@ def bin_forest(forest: Forest, first_tree: int = 0) -> list[BinnedForest]:
             packed,
             forest.starts,
             routes,
-            forest.value.copy(),
+            forest.value.T.copy(),
         )
     ]
 
@@ -77,7 +77,7 @@ def _add_leaves(
     starts: np.ndarray,
     routes: np.ndarray,
     values: np.ndarray,
-    first_output: int,
+    first_tree: int,
     leaves: np.ndarray,
     margins: np.ndarray,
     offset: int,
@@ -91,10 +91,11 @@ def _add_leaves(
                 simd.store(leaves, 0, simd.cast(sweep(by_feature, start, own_routes), np.int32))
             else:
                 walk(by_feature, start, own_routes, leaves[:count])
-            own_values = values[starts[tree] :]
-            sums = margins[(first_output + tree) % margins.shape[0]][offset + start :]
-            for row in range(count):
-                sums[row] += own_values[np.uint32(leaves[row])]
+            for index in range(values.shape[0]):
+                output = ((first_tree + tree) * values.shape[0] + index) % margins.shape[0]
+                own_values, sums = values[index][starts[tree] :], margins[output][offset + start :]
+                for row in range(count):
+                    sums[row] += own_values[np.uint32(leaves[row])]
 
 
 def add_trees(

@@ -18,7 +18,7 @@ def _cpu_kernels() -> Kernels:
     """The CPU kernels, unless this version of XLA no longer accepts their handlers."""
     try:
         cpu = cast(Kernels, importlib.import_module("jaxboost.trees.kernels.cpu"))
-        total = jax.jit(lambda ones: cpu.sum_by_leaf((ones,), None, 1))(np.ones(16, np.float32))
+        total = jax.jit(lambda ones: cpu.sum_by_leaf(ones[None], None, 1))(np.ones(16, np.float32))
         if np.asarray(total)[0, 0, 0] == 16:
             return cpu
         problem = "they gave a wrong sum"

@@ -20,7 +20,7 @@ POSITION, NODE, SLOT, CHILD_SLOT = range(4, 8)
 FIXED_POINT_BITS = 61  # a channel's sum of magnitudes is scaled to just under 2**61
 MAX_SCALE_EXPONENT = 126  # a scale and its inverse are both normal float32 numbers
 
-Channels = tuple[Float32[Array, " rows"], ...]
+Channels = Float32[Array, "channels rows"]
 # For each candidate split, the sums of each channel over the rows that would go left and right.
 # Direction 0 sends missing values right and direction 1 left. Nodes come two to a row of the plan.
 Sides = Float32[Array, "2 channels nodes directions cells"]

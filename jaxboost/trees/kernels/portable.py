@@ -50,7 +50,7 @@ def _widen(narrow: UInt32[Array, "*shape 2"]) -> Int64[Array, "*shape"]:
 def _to_fixed_point(
     channels: Channels,
 ) -> tuple[Int64[Array, "rows channels"], Float32[Array, " channels"]]:
-    values = jnp.stack(channels, axis=1)
+    values = channels.T
     magnitude = jnp.abs(values).astype(jnp.float64).sum(axis=0)
     exponent = (lax.bitcast_convert_type(magnitude, jnp.int64) >> 52) - 1022
     exponent = jnp.minimum(FIXED_POINT_BITS - exponent, MAX_SCALE_EXPONENT).astype(jnp.int32)

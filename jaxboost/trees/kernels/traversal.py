@@ -20,9 +20,10 @@ def sweep(by_feature: np.ndarray, start: int, routes: np.ndarray) -> Any:
         left = routes[node, LEFT]
         if left:
             bins = simd.load(by_feature, (routes[node, FEATURE], start), BLOCK)
-            here = nodes == node
-            right = here & (bins > routes[node, BIN]) & (bins != routes[node, MISSING_BIN])
-            nodes = simd.where(right, left + 1, simd.where(here, left, nodes))
+            if routes[node, MISSING_BIN]:
+                bins = simd.where(bins == routes[node, MISSING_BIN], 0, bins)
+            children = simd.cast(bins > routes[node, BIN], np.uint8) + left
+            nodes = simd.where(nodes == node, children, nodes)
     return nodes
 
 

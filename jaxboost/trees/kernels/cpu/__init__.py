@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Complex64, Float32, Int32
 
 from jaxboost.data.bins import Bins
 from jaxboost.native.team import thread_count
-from jaxboost.trees.kernels.cpu import fixed_point, growth, leaves
+from jaxboost.trees.kernels.cpu import fixed_point, growth, histogram, leaves
 from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Sides
 
 _CELLS_PER_TILE = 2048
@@ -35,8 +35,8 @@ def _int64(*shape: int) -> Buffer:
 
 def _interleave(channels: Channels) -> Complex64[Array, "planes rows"]:
     # As a complex number, a pair is computed in one vectorised pass; `stack` would take two.
-    padded = (*channels, jnp.zeros_like(channels[0]))
-    return jnp.stack([jax.lax.complex(*padded[i : i + 2]) for i in range(0, len(channels), 2)])
+    first, second = jnp.split(jnp.pad(channels, ((0, len(channels) % 2), (0, 0))), 2)
+    return jax.lax.complex(first, second)
 
 
 def _scales(pairs: Complex64[Array, "planes rows"]) -> Buffer:
@@ -57,7 +57,7 @@ def open_root(
         Buffer(sampled.shape, jnp.uint32),
         Buffer(sampled.shape, jnp.uint32),
         Buffer((capacity.nodes, 2), jnp.int32),
-        _int64(thread_count(), len(pairs), bins.n_cells, 2),
+        _int64(thread_count(), len(pairs), bins.n_features, histogram.COUNTER_PITCH),
         _int64(capacity.slots, len(channels), bins.n_cells),
         Buffer((2, len(channels), 2 * capacity.tile, *bins.is_candidate.shape), jnp.float32),
     )
@@ -104,8 +104,7 @@ def sum_by_leaf(
     channels: Channels, leaves: Int32[Array, " rows"] | None, n_nodes: int
 ) -> Float32[Array, "2 channels nodes"]:
     if leaves is None:
-        padding = -len(channels[0]) % fixed_point.ROW_MULTIPLE
-        channels = tuple(jnp.pad(channel, (0, padding)) for channel in channels)
+        channels = jnp.pad(channels, ((0, 0), (0, -channels.shape[1] % fixed_point.ROW_MULTIPLE)))
     pairs = _interleave(channels)
     parts = max(1, min(thread_count(), pairs.shape[1] // max(fixed_point.ROWS_PER_PART, n_nodes)))
     results = (

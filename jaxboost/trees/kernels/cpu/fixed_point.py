@@ -1,6 +1,7 @@
 """Scales for exact sums, and the sums themselves by leaf.
 
-Channels arrive interleaved two to a plane, so that one 128-bit addition serves both.
+Channels arrive interleaved two to a plane, so that one 128-bit addition serves both. The first half
+of the channels are in lane 0 of the planes, and the second half in lane 1.
 """
 
 import math
@@ -104,16 +105,18 @@ def sum_by_leaf(frame: int) -> int:
     sums = ffi.result(frame, _SUMS, np.float32, 3)
     partial_sums = ffi.result(frame, _PARTIAL_SUMS, np.int64, 3, 2)
     parts, copies, nodes, _ = partial_sums.shape
-    for channel in range(sums.shape[1]):
-        if channel % 2 == 0:
-            team.run(_sum_part(), frame, channel // 2, parts)
-        for node in range(nodes):
-            total = 0
-            for part in range(parts):
-                for copy in range(copies):
-                    total += partial_sums[part, copy, node, channel % 2]
-            exact = np.float64(total) * scales[1, channel]
-            sums[0, channel, node] = exact
-            sums[1, channel, node] = exact - sums[0, channel, node]
+    planes = scales.shape[1] // 2
+    for plane in range(planes):
+        team.run(_sum_part(), frame, plane, parts)
+        for channel in range(plane, sums.shape[1], planes):
+            lane = channel // planes
+            for node in range(nodes):
+                total = 0
+                for part in range(parts):
+                    for copy in range(copies):
+                        total += partial_sums[part, copy, node, lane]
+                exact = np.float64(total) * scales[1, 2 * plane + lane]
+                sums[0, channel, node] = exact
+                sums[1, channel, node] = exact - sums[0, channel, node]
     team.dismiss()
     return 0

@@ -7,7 +7,7 @@ from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import helper
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.cpu.fixed_point import choose_scales
-from jaxboost.trees.kernels.cpu.histogram import build
+from jaxboost.trees.kernels.cpu.histogram import build, clear
 from jaxboost.trees.kernels.cpu.partition import partition
 from jaxboost.trees.kernels.layout import BIN, CHILD_SLOT, FEATURE, LEFT, MISSING_BIN, NODE, SLOT
 
@@ -16,9 +16,7 @@ from jaxboost.trees.kernels.layout import BIN, CHILD_SLOT, FEATURE, LEFT, MISSIN
 def open_root(frame: int) -> int:
     if ffi.answered_metadata_query(frame):
         return 0
-    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3, 2)
-    for index in range(0, counters.size, CELL_MULTIPLE):
-        simd.store(counters, (0, 0, 0, index), simd.splat(0, CELL_MULTIPLE))
+    clear(frame)
     ffi.call(choose_scales(), frame)
     n_rows = ffi.result(frame, workspace.ROWS, np.uint32, 1).size
     n_sampled = ffi.call(partition(), frame, -1, 0, n_rows)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, MISSING_CELL
+from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, MAX_BINS, MISSING_CELL
 from jaxboost.native import ffi, simd, team
 from jaxboost.native.compiler import helper
 from jaxboost.trees.kernels.cpu import workspace
@@ -12,6 +12,10 @@ from jaxboost.trees.kernels.cpu.fixed_point import PAIRS, SCALES
 
 # Words of a job. CHILD is the smaller child's index in the sides; its sibling's is CHILD ^ 1.
 _START, _END, _CHILD, _SLOT, _CHILD_SLOT, _ROW_PARTS, _FEATURE_PARTS = range(7)
+
+# Words from one feature's counters to the next. Being constant, it is folded into addresses; the
+# odd cache line keeps the same bin of every feature out of one cache set.
+COUNTER_PITCH = 2 * MAX_BINS + 8
 
 _LANES = CELL_MULTIPLE
 _PAIR_LANES = 2 * _LANES
@@ -22,57 +26,71 @@ _SHARED_WORK = 40_000  # counter updates, or the like, that repay sharing the fe
 
 
 @helper
+def _count_run(counters: np.ndarray, bins: np.ndarray, first: int, length: int, value: Any) -> None:
+    """Inlined with a constant length, this costs four instructions a feature."""
+    for offset in range(length):
+        feature = np.uint64(first + offset)
+        place = (0, COUNTER_PITCH * np.int64(feature) + 2 * np.int64(bins[feature]))
+        simd.store(counters, place, simd.load(counters, place, 2) + value)
+
+
+@helper
 def _count(frame: int, counters: np.ndarray, start: int, end: int, first: int, stop: int) -> None:
     """Add the rows at start..end to the counters of features first..stop."""
     pairs = ffi.argument(frame, PAIRS, np.float32, 2, 2)
     by_row = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2)
-    first_cells = ffi.argument(frame, workspace.FEATURES, np.uint32, 2)[FIRST_CELL]
     rows = ffi.result(frame, workspace.ROWS, np.uint32, 1)
-    passes = (stop - first + _FEATURES_PER_PASS - 1) // _FEATURES_PER_PASS
+    width = stop - first
     for plane in range(pairs.shape[0]):
         scale = simd.load(ffi.result(frame, SCALES, np.float32, 2), (0, 2 * plane), 2)
-        values, cells = pairs[plane], counters[plane]
-        for index in range(passes):
-            low, high = team.share_of(stop - first, index, passes)
-            low, high = first + low, first + high
-            ragged = high - (high - low) % 4
-            for place in range(start, end):
-                ahead = rows[np.uint64(min(place + _PREFETCH_ROWS, end - 1))]
-                simd.prefetch(values, (ahead, 0))
-                simd.prefetch(by_row, (ahead, low))
-                simd.prefetch(by_row, (ahead, high - 1))
-                row = rows[np.uint64(place)]
-                value = simd.cast(simd.load(values, (row, 0), 2) * scale, np.int64)
-                for quad in range(np.uint64(low), np.uint64(ragged), np.uint64(4)):
-                    for offset in range(np.uint64(4)):
-                        cell = (first_cells[quad + offset] + by_row[row, quad + offset], 0)
-                        simd.store(cells, cell, simd.load(cells, cell, 2) + value)
-                for feature in range(np.uint64(ragged), np.uint64(high)):
-                    cell = (first_cells[feature] + by_row[row, feature], 0)
-                    simd.store(cells, cell, simd.load(cells, cell, 2) + value)
+        values, own = pairs[plane], counters[plane][first:]
+        for place in range(start, end):
+            ahead = rows[np.uint64(min(place + _PREFETCH_ROWS, end - 1))]
+            simd.prefetch(values, (ahead, 0))
+            simd.prefetch(by_row, (ahead, first))
+            simd.prefetch(by_row, (ahead, stop - 1))
+            row = rows[np.uint64(place)]
+            value = simd.cast(simd.load(values, (row, 0), 2) * scale, np.int64)
+            bins = by_row[row][first:]
+            for run in range(_FEATURES_PER_PASS // 8):
+                if width >= 8 * run + 8:
+                    _count_run(own, bins, np.int64(8 * run), 8, value)
+            if width & 4:
+                _count_run(own, bins, width & ~7, 4, value)
+            if width & 2:
+                _count_run(own, bins, width & ~3, 2, value)
+            if width & 1:
+                _count_run(own, bins, width & ~1, 1, value)
+
+
+@helper
+def _passes(n_features: int) -> int:
+    return (n_features + _FEATURES_PER_PASS - 1) // _FEATURES_PER_PASS
 
 
 @ffi.task
 def _count_part(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, 7)
     start, end = team.share_of(posted[_END] - posted[_START], part, posted[_ROW_PARTS])
-    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3, 2)[part]
-    n_features = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
-    _count(frame, counters, posted[_START] + start, posted[_START] + end, np.int64(0), n_features)
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 4)[part]
+    n_features = counters.shape[1]
+    for index in range(_passes(n_features)):
+        first, stop = team.share_of(n_features, index, _passes(n_features))
+        _count(frame, counters, posted[_START] + start, posted[_START] + end, first, stop)
     return 0
 
 
 @helper
-def _merge(counters: np.ndarray, into: int, parts: int, first_cell: int, end_cell: int) -> None:
+def _merge(counters: np.ndarray, into: int, parts: int, feature: int, n_cells: int) -> None:
     for part in range(parts):
         if part == into:
             continue
         for plane in range(counters.shape[1]):
-            for cell in range(first_cell, end_cell, _LANES):
-                source, target = (part, plane, cell, 0), (into, plane, cell, 0)
-                added = simd.load(counters, source, _PAIR_LANES)
-                simd.store(counters, target, simd.load(counters, target, _PAIR_LANES) + added)
-                simd.store(counters, source, simd.splat(0, _PAIR_LANES))
+            for word in range(0, 2 * n_cells, _LANES):
+                source, target = (part, plane, feature, word), (into, plane, feature, word)
+                added = simd.load(counters, source, _LANES)
+                simd.store(counters, target, simd.load(counters, target, _LANES) + added)
+                simd.store(counters, source, simd.splat(0, _LANES))
 
 
 @helper
@@ -92,22 +110,26 @@ def _finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, st
     units = ffi.result(frame, SCALES, np.float32, 2)[1]
     child, slot, child_slot = posted[_CHILD], posted[_SLOT], posted[_CHILD_SLOT]
     for channel in range(sides.shape[1]):
-        cells, lane, unit = counters[channel // 2], channel % 2, units[channel]
+        lane, index = divmod(channel, len(counters))
+        plane, unit = counters[index], units[2 * index + lane]
         parent = prefixes[slot, channel]
-        is_last_of_plane = lane == 1 or channel == sides.shape[1] - 1
+        is_last_of_plane = channel + len(counters) >= sides.shape[1]
         total = 0
-        for cell in range(features[FIRST_CELL, first], features[END_CELL, first]):
-            total += cells[np.uint64(cell), lane]
+        for bin_ in range(features[END_CELL, first] - features[FIRST_CELL, first]):
+            total += plane[first, np.uint64(2 * bin_ + lane)]
         sibling_total = parent[features[END_CELL, first] - 1] - total
         for feature in range(first, stop):
             missing = sibling_missing = 0
-            missing_cell = features[MISSING_CELL, feature]
+            first_cell, missing_cell = (
+                features[FIRST_CELL, feature],
+                features[MISSING_CELL, feature],
+            )
             if missing_cell:
-                missing = cells[missing_cell, lane]
+                missing = plane[feature, 2 * (missing_cell - first_cell) + lane]
                 sibling_missing = parent[missing_cell] - parent[missing_cell - 1] - missing
             carried = simd.splat(0, _LANES)
-            for cell in range(features[FIRST_CELL, feature], features[END_CELL, feature], _LANES):
-                both = simd.load(cells, (cell, 0), _PAIR_LANES)
+            for cell in range(first_cell, features[END_CELL, feature], _LANES):
+                both = simd.load(plane, (feature, 2 * (cell - first_cell)), _PAIR_LANES)
                 own = simd.running_sum(
                     simd.every_other(both, 1) if lane else simd.every_other(both, 0)
                 )
@@ -115,7 +137,9 @@ def _finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, st
                 carried = carried + simd.last(own)
                 sibling = simd.load(parent, cell, _LANES) - left
                 if is_last_of_plane:
-                    simd.store(cells, (cell, 0), simd.splat(0, _PAIR_LANES))
+                    simd.store(
+                        plane, (feature, 2 * (cell - first_cell)), simd.splat(0, _PAIR_LANES)
+                    )
                 if child_slot >= 0:
                     simd.store(prefixes, (child_slot + child % 2, channel, cell), left)
                     simd.store(prefixes, (child_slot + 1 - child % 2, channel, cell), sibling)
@@ -131,27 +155,38 @@ def _finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, st
 def _finish_part(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, 7)
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
-    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3, 2)
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 4)
     row_parts = posted[_ROW_PARTS]
     start, end = team.share_of(features.shape[1], part, posted[_FEATURE_PARTS])
     own = part % row_parts
-    for first in range(start, end, _FEATURES_PER_PASS):
-        stop = min(first + _FEATURES_PER_PASS, end)
+    for index in range(_passes(end - start)):
+        first, stop = team.share_of(end - start, index, _passes(end - start))
+        first, stop = start + first, start + stop
         if row_parts == 1:
             _count(frame, counters[own], posted[_START], posted[_END], first, stop)
-        else:
-            _merge(
-                counters, own, row_parts, features[FIRST_CELL, first], features[END_CELL, stop - 1]
-            )
+        for feature in range(first, stop):
+            n_cells = features[END_CELL, feature] - features[FIRST_CELL, feature]
+            _merge(counters, own, row_parts, feature, n_cells)
         _finish(frame, posted, counters[own], first, stop)
     return 0
+
+
+@helper
+def clear(frame: int) -> None:
+    """Zero the counters that are in use."""
+    features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 4)
+    for thread, plane, feature in np.ndindex(counters.shape[:3]):
+        n_cells = features[END_CELL, feature] - features[FIRST_CELL, feature]
+        for word in range(0, 2 * n_cells, _LANES):
+            simd.store(counters, (thread, plane, feature, word), simd.splat(0, _LANES))
 
 
 @ffi.task
 def build(frame: int, start: int, end: int, child: int, slot: int, child_slot: int) -> int:
     """Fill in the sides of the child whose rows are at start..end, and of its sibling."""
-    threads, _, n_cells = ffi.result(frame, workspace.COUNTERS, np.int64, 3).shape
-    n_features = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
+    threads, _, n_features = ffi.result(frame, workspace.COUNTERS, np.int64, 3).shape
+    n_cells = ffi.result(frame, workspace.PREFIXES, np.int64, 3).shape[2]
     row_parts = max(1, min(threads, (end - start) // _ROWS_PER_PART))
     work = (end - start) * n_features + 2 * n_cells
     job = ffi.stack_space(7)

@@ -6,11 +6,13 @@ back. When every part's counts are known, each copies its rows to their final pl
 
 import numpy as np
 
-from jaxboost.native import ffi, team
+from jaxboost.data.bins import MAX_BINS
+from jaxboost.native import ffi, simd, team
 from jaxboost.native.compiler import helper
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.layout import BIN, FEATURE, MISSING_BIN
 
+_LANES = 16
 _ROWS_PER_PART = 2048
 
 # Words of a job. PLAN_ROW is -1 at the root, where sampled rows go left and the rest right.
@@ -24,32 +26,57 @@ def _share(posted: np.ndarray, part: int) -> tuple[int, int]:
     return posted[_START] + start, posted[_START] + end
 
 
+@helper
+def _sort_sample(sampled: np.ndarray, spare: np.ndarray, start: int, end: int) -> int:
+    front, row = start, start
+    while row + _LANES <= end:
+        kept = simd.load(sampled, row, _LANES) != 0
+        numbers = simd.running_sum(simd.splat(np.uint32(1), _LANES)) + (row - 1)
+        simd.store(spare, front, simd.compress(kept, numbers))
+        front, row = front + simd.count_true(kept), row + _LANES
+    for last in range(row, end):
+        spare[front] = last
+        front += sampled[last]
+    return front
+
+
+@helper
+def _sort_rows(
+    column: np.ndarray, route: np.ndarray, rows: np.ndarray, spare: np.ndarray, start: int, end: int
+) -> int:
+    # The missing bin is the last, so the bins that go right form one range.
+    first_right = route[BIN] + 1
+    width = (route[MISSING_BIN] or MAX_BINS) - first_right
+    front, back, place = start, end, start
+    # Whole vectors are written to both ends, so stop before they could overlap.
+    while place + 2 * _LANES <= end:
+        shifted = simd.gather(column, rows, place, _LANES) - first_right
+        numbers, goes_right = simd.load(rows, place, _LANES), shifted < width
+        simd.store(spare, front, simd.compress(shifted >= width, numbers))
+        simd.store(spare, back - _LANES, simd.reverse(simd.compress(goes_right, numbers)))
+        n_right = simd.count_true(goes_right)
+        front, back, place = front + _LANES - n_right, back - n_right, place + _LANES
+    for last in range(place, end):
+        row = rows[np.uint64(last)]
+        is_right = np.uint8(column[row] - first_right) < width
+        spare[np.uint64(front)] = spare[np.uint64(back - 1)] = row
+        front, back = front + 1 - is_right, back - is_right
+    return front
+
+
 @ffi.task
 def _sort_part(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, _JOB_WORDS)
     rows = ffi.result(frame, workspace.ROWS, np.uint32, 1)
     spare = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1)
     start, end = _share(posted, part)
-    front, back = np.uint64(start), np.uint64(end - 1)
     if posted[_PLAN_ROW] < 0:
-        sampled = ffi.argument(frame, workspace.REQUEST, np.uint8, 1)
-        for row in range(np.uint64(start), np.uint64(end)):
-            spare[front] = row
-            front += np.uint64(sampled[row])
+        front = _sort_sample(ffi.argument(frame, workspace.REQUEST, np.uint8, 1), spare, start, end)
     else:
         route = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[posted[_PLAN_ROW]]
         column = ffi.argument(frame, workspace.BY_FEATURE, np.uint8, 2)[route[FEATURE]]
-        # The missing bin is the last, so the bins that go right form one range.
-        first_right = np.uint64(route[BIN] + 1)
-        width = np.uint64((route[MISSING_BIN] or 256) - route[BIN] - 1)
-        for place in range(np.uint64(start), np.uint64(end)):
-            row = rows[place]
-            goes_right = np.uint64(np.uint64(column[row]) - first_right < width)
-            spare[front] = row
-            spare[back] = row
-            front += np.uint64(1) - goes_right
-            back -= goes_right
-    posted[_LEFT_COUNTS + part] = np.int64(front) - start
+        front = _sort_rows(column, route, rows, spare, start, end)
+    posted[_LEFT_COUNTS + part] = front - start
     return 0
 
 

@@ -1,0 +1,140 @@
+"""Trying a round's leaf values against the true loss."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxboost.boosting.line_search import best_multiples
+from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis
+from jaxboost.trees.gain import Penalties
+
+Values = Float[Array, "outputs nodes"]
+Leaves = Int32[Array, "trees rows"]  # a tree per output, or one for all
+
+_MAX_HALVINGS = 10
+_WILD = 1e6  # times the loss of all rows
+
+
+def moved(margins: Margins, values: Values, leaves: Leaves) -> Margins:
+    # One flat look-up, which XLA fuses; for a batched one it first writes out pairs of indices.
+    places = leaves + values.shape[1] * jnp.arange(len(values), dtype=leaves.dtype)[:, None]
+    return margins + values.ravel().at[places].get(
+        mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+def materialised(values: Values) -> Values:
+    """Leaf values exactly as they will be stored.
+
+    Left as a product, they could be fused into the addition to the margins without being rounded,
+    and prediction would differ from training in the last bit.
+    """
+    return jnp.where(values == 0, 0, values)
+
+
+class Proposal(NamedTuple):
+    """A round's trees, with the steps that minimise the quadratic model of the loss."""
+
+    problem: Problem
+    margins: Margins
+    losses: PerRow  # weighted, before the step
+    sampled: Bool[Array, " rows"]
+    leaves: Leaves
+    steps: Values
+    gradients: Values
+    penalties: Penalties
+
+    def losses_after(self, values: Values) -> PerRow:
+        return self.problem.losses(moved(self.margins, values, self.leaves))
+
+    def changes(self, losses: PerRow) -> PerRow:
+        """Rows outside the sample have no say, unless the loss couples them to those inside."""
+        change = losses - self.losses
+        return jnp.where(self.sampled, change, 0) if self.problem.is_separable else change
+
+
+def search_leaves(proposal: Proposal, penalised: bool, n_trials: int) -> Values:
+    """Each leaf's step, stretched to minimise the loss of its rows while other trees stand still."""
+    problem, steps, penalties = proposal.problem, proposal.steps, proposal.penalties
+    n_trees, n_nodes = len(proposal.leaves), steps.shape[1]
+    l1, l2 = (penalty[:, None] * penalised for penalty in (penalties.l1, penalties.l2))
+    tree_of_output = jnp.arange(len(steps)) * n_trees // len(steps)
+    ceiling = _WILD * problem.total(jnp.abs(proposal.losses))[0]
+
+    def by_tree(values: Values) -> Float[Array, "trees width nodes"]:
+        return values.reshape(n_trees, -1, n_nodes)
+
+    def change(multiples: Float[Array, "trees nodes"]) -> Float[Array, "trees nodes"]:
+        values = multiples[tree_of_output] * steps
+
+        def one_tree(tree: Int32[Array, ""]) -> Float[Array, " nodes"]:
+            alone = jnp.where((tree_of_output == tree)[:, None], values, 0)
+            changes = proposal.changes(proposal.losses_after(alone))
+            # One overflowing leaf would set the scale of the sums, and erase the others.
+            tame = (changes <= ceiling) & (changes > -jnp.inf)
+            terms = (jnp.where(tame, changes, 0), 1 - tame.astype(changes.dtype))
+            total, n_wild = problem.sum_by_leaf(terms, proposal.leaves[tree], n_nodes)
+            return jnp.where(n_wild > 0, jnp.inf, total)
+
+        penalty = by_tree(l1 * jnp.abs(values) + 0.5 * l2 * values * values).sum(axis=1)
+        return map_first_axis(one_tree, jnp.arange(n_trees)) + penalty
+
+    slope = by_tree(proposal.gradients * steps + l1 * jnp.abs(steps)).sum(axis=1)
+    limit = by_tree(penalties.max_step[:, None] / jnp.abs(steps)).min(axis=1)
+    return jnp.where(
+        steps == 0, 0, steps * best_multiples(change, slope, limit, n_trials)[tree_of_output]
+    )
+
+
+def search_round(proposal: Proposal, n_trials: int) -> Values:
+    """All steps, stretched by the one multiple that minimises the loss."""
+    problem, steps = proposal.problem, proposal.steps
+
+    def change(multiple: Float[Array, ""]) -> Float[Array, ""]:
+        return problem.total(proposal.changes(proposal.losses_after(multiple * steps)))[0]
+
+    slope = problem.total((proposal.gradients * steps).ravel())[0]
+    limit = (proposal.penalties.max_step[:, None] / jnp.abs(steps)).min()
+    return jnp.where(steps == 0, 0, steps * best_multiples(change, slope, limit, n_trials))
+
+
+class Verified(NamedTuple):
+    values: Values
+    total_loss: Float[Array, ""]
+    halvings: Int32[Array, ""]
+    harmful: Bool[Array, "outputs nodes"]
+
+
+def halve_harmful(proposal: Proposal, values: Values) -> Verified:
+    """Halve the leaves that would raise the loss until the round lowers it; at last, drop them.
+
+    Where a row's change cannot be pinned on one leaf, all leaves stand or fall together.
+    """
+    problem, eps = proposal.problem, jnp.finfo(values.dtype).eps
+    by_leaf = problem.is_separable and len(proposal.leaves) == 1
+
+    def attempt(last: Verified) -> Verified:
+        factor = jnp.where(last.halvings < _MAX_HALVINGS, 0.5, 0).astype(values.dtype)
+        tried = materialised(
+            jnp.where(last.harmful & (last.halvings >= 0), last.values * factor, last.values)
+        )
+        losses = proposal.losses_after(tried)
+        leaves = proposal.leaves[0] if by_leaf else None
+        change, loss = problem.sum_by_leaf(
+            (proposal.changes(losses), losses), leaves, values.shape[1] if by_leaf else 1
+        )
+        excess = change - eps * jnp.abs(loss)
+        rise, fall, total = problem.total(jnp.maximum(excess, 0), jnp.maximum(-change, 0), loss)
+        # Rounding alone makes a few leaves rise a little, which is not worth another pass.
+        harmful = ~(excess <= 0) & ~(rise <= 0.01 * fall)
+        return Verified(tried, total, last.halvings + 1, harmful[None] & (tried != 0))
+
+    def unsettled(last: Verified) -> Bool[Array, ""]:
+        return last.harmful.any() & (last.halvings < 2 * _MAX_HALVINGS)
+
+    start = Verified(
+        values, jnp.zeros((), values.dtype), jnp.int32(-1), jnp.ones(values.shape, bool)
+    )
+    return lax.while_loop(unsettled, attempt, start)

@@ -1,0 +1,99 @@
+"""Measuring a loss before the first round: over what distance it is quadratic, and whether it is smooth."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int32
+
+from jaxboost.boosting.problem import Margins, Problem, diagonal, map_first_axis, shifted
+
+Scalar = Float[Array, ""]
+Output = Int32[Array, ""]
+
+_LOG2_LIMIT = 60
+_BISECTIONS = 12
+_BEND = 0.2  # of the gradient's size: how far from straight it may become within the reach
+_CURVED_SHARE = 0.25
+_DOUBLINGS = 40
+_LEAST_ROWS = 1024
+
+
+def _reach(problem: Problem, margins: Margins, output: Output, downhill: Array) -> Scalar:
+    """How far rows can descend along one output before their gradients stop changing linearly."""
+    # A row that sits on a kink is first nudged off it.
+    nudge = 8 * jnp.finfo(margins.dtype).eps * jnp.abs(margins[output])
+
+    def gradient(distance: Array) -> Array:
+        return problem.weighted(
+            problem.expand(shifted(margins, output, downhill * (nudge + distance))).gradient[output]
+        )
+
+    start = gradient(jnp.full((), 2.0**-100, margins.dtype))
+
+    def bisect(_: Array, search: tuple[Scalar, Scalar]) -> tuple[Scalar, Scalar]:
+        log2, stride = search
+        middle, end = gradient(2**log2 / 2), gradient(2**log2)
+        bend, size = problem.total(
+            jnp.abs(end - 2 * middle + start), jnp.abs(start) + jnp.abs(end - start)
+        )
+        return log2 + jnp.where(bend <= _BEND * size, stride, -stride), stride / 2
+
+    zero = jnp.zeros((), margins.dtype)
+    return 2 ** lax.fori_loop(0, _BISECTIONS, bisect, (zero, zero + _LOG2_LIMIT / 2))[0]
+
+
+def _useful_step(
+    problem: Problem,
+    margins: Margins,
+    output: Output,
+    downhill: Array,
+    shortest: Scalar,
+    needed: Bool[Array, ""],
+) -> Scalar:
+    """The shortest step with which rows, moving freely, would gain half of the most that they can."""
+    before = problem.losses(margins)
+
+    def try_length(doublings: Array, gains: Array) -> Array:
+        gain = before - problem.losses(
+            shifted(margins, output, downhill * jnp.ldexp(shortest, doublings))
+        )
+        return gains.at[doublings].set(problem.total(jnp.where(gain > 0, gain, 0))[0])
+
+    gains = lax.fori_loop(
+        0, jnp.where(needed, _DOUBLINGS, 0), try_length, jnp.zeros(_DOUBLINGS, margins.dtype)
+    )
+    gains = jnp.where(jnp.isfinite(gains), gains, 0)
+    return jnp.ldexp(shortest, jnp.argmax(gains >= gains.max() / 2))
+
+
+def survey(
+    problem: Problem, margins: Margins
+) -> tuple[Float[Array, " outputs"], Float[Array, " outputs"], Bool[Array, ""]]:
+    """Each output's first radius and reach, and whether the loss is rough.
+
+    It is smooth if, for every output, a fair share of the gradient lies in rows whose own Newton
+    step is within the reach.
+    """
+    n_outputs, n_rows = margins.shape
+    if problem.is_separable:
+        # Each output is probed alone, which would otherwise cost the square of their number.
+        stride = max(1, min(n_outputs**2 // 4, n_rows // _LEAST_ROWS))
+        problem, margins = problem.thinned(stride), margins[:, ::stride]
+    terms, outputs = problem.expand(margins), jnp.arange(n_outputs)
+    size, h, downhill = (
+        jnp.abs(terms.gradient),
+        diagonal(terms.curvature),
+        -jnp.sign(terms.gradient),
+    )
+    reach = map_first_axis(lambda own: _reach(problem, margins, *own), (outputs, downhill))
+
+    mass, curved = problem.total(
+        problem.weighted(size), problem.weighted(jnp.where(h * reach[:, None] >= size, size, 0))
+    )
+    is_rough = jnp.any(curved < _CURVED_SHARE * mass)
+    if not problem.is_separable:
+        return reach, reach, is_rough
+    shortest = jnp.fmin(reach, mass / problem.total(problem.weighted(jnp.abs(h)))[0]) / 4
+    useful = map_first_axis(
+        lambda own: _useful_step(problem, margins, *own, is_rough), (outputs, downhill, shortest)
+    )
+    return jnp.where(is_rough & (useful > 0), useful, reach), reach, is_rough

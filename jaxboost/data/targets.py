@@ -1,0 +1,71 @@
+"""Everything about a set of rows except their features."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Int64
+
+from jaxboost.data import arrays
+
+
+class Targets:
+    """Validated labels, weights, extras, groups and offsets; `Dataset` describes them."""
+
+    def __init__(
+        self,
+        y: ArrayLike,
+        n_rows: int | None = None,
+        *,
+        sample_weight: ArrayLike | None = None,
+        extras: Mapping[str, ArrayLike] | None = None,
+        group: Any = None,
+        base_margin: ArrayLike | None = None,
+    ) -> None:
+        n_rows = len(np.atleast_1d(y)) if n_rows is None else n_rows
+        if n_rows == 0:
+            raise ValueError("there are no rows")
+        self.y = arrays.per_row("y", y, n_rows)
+        self.extras = arrays.as_extras(extras, n_rows)
+        self.sample_weight = (
+            None if sample_weight is None else arrays.as_weights(sample_weight, n_rows)
+        )
+        self.group = None if group is None else _numbered(group, n_rows)
+        self.base_margin = (
+            None if base_margin is None else arrays.as_base_margin(base_margin, n_rows)
+        )
+        # Among several labels per row, NaN may mean missing and inf an open interval.
+        self.check_labels(np.isfinite(self.y) | (self.y.ndim > 1), "labels must be finite")
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @property
+    def counted(self) -> slice | Int64[np.ndarray, " counted_rows"]:
+        """An index of the rows whose weight is not 0."""
+        if self.sample_weight is None or self.sample_weight.all():
+            return slice(len(self))
+        return np.flatnonzero(self.sample_weight)
+
+    def check_labels(self, valid: np.ndarray, rule: str) -> None:
+        """Refuse the first row that counts and whose label is not valid."""
+        bad = ~np.reshape(valid, (len(self), -1)).all(axis=1)
+        if self.sample_weight is not None:
+            bad &= self.sample_weight > 0
+        arrays.refuse_rows("y", self.y, bad, rule)
+
+
+def _numbered(group: Any, n_rows: int) -> Int64[np.ndarray, " rows"]:
+    ids = np.asarray(group)
+    if ids.shape not in ((n_rows,), (n_rows, 1)):
+        raise ValueError(
+            f"group must hold an id for each of {n_rows} rows (not group sizes), but has shape {ids.shape}"
+        )
+    try:
+        arrays.refuse_rows("group", ids, ids != ids, "every row needs a group")
+        return np.unique(ids.ravel(), return_inverse=True)[1]
+    except TypeError as error:
+        raise TypeError(
+            "group ids must be all numbers or all strings, with none missing"
+        ) from error

@@ -1,0 +1,1 @@
+"""Built-in losses. They use nothing that a user cannot."""

@@ -1,0 +1,45 @@
+"""Inverse links with names. A model file holds no code, so only these are restored on loading."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxboost.objectives.objective import RowFunction
+
+
+def is_positive(margin: Float[Array, ""]) -> Int[Array, ""]:
+    return (margin > 0).astype(jnp.int32)
+
+
+def half_logit_probability(margin: Float[Array, ""]) -> Float[Array, ""]:
+    return jax.nn.sigmoid(2 * margin)
+
+
+def location_and_scale(margin: Float[Array, " 2"]) -> Float[Array, " 2"]:
+    return jnp.stack([margin[0], jnp.exp(margin[1])])
+
+
+def cut_points(params: dict[str, Array]) -> Float[Array, " cuts"]:
+    """An ordinal model's ascending cut points, of which the first is 0."""
+    return jnp.concatenate([jnp.zeros(1), jnp.cumsum(jnp.exp(params["log_gaps"]))])
+
+
+def ordinal_probabilities(
+    margin: Float[Array, ""], params: dict[str, Array]
+) -> Float[Array, " classes"]:
+    return jnp.diff(jax.nn.sigmoid(cut_points(params) - margin), prepend=0.0, append=1.0)
+
+
+NAMED_LINKS: dict[str, RowFunction] = {
+    "argmax": jnp.argmax,
+    "exp": jnp.exp,
+    "expm1": jnp.expm1,
+    "half_logit_probability": half_logit_probability,
+    "is_positive": is_positive,
+    "location_and_scale": location_and_scale,
+    "ordinal_probabilities": ordinal_probabilities,
+    "sigmoid": jax.nn.sigmoid,
+    "softmax": jax.nn.softmax,
+    "softplus": jax.nn.softplus,
+    "sort": jnp.sort,
+}

@@ -1,0 +1,58 @@
+"""Solving many small symmetric systems at once. They lie along the last axes, and so vectorise."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+Matrices = Float[Array, "size size *systems"]
+Vectors = Float[Array, "size *systems"]
+
+_SINGULAR = 1e-5  # a pivot or eigenvalue this small beside the diagonal is float32 rounding
+_MAX_UNROLLED = 4
+
+
+def diagonal(matrices: Matrices) -> Vectors:
+    index = jnp.arange(len(matrices))
+    return matrices[index, index]
+
+
+def with_diagonal(matrices: Matrices, replacement: Vectors) -> Matrices:
+    is_diagonal = jnp.eye(len(matrices), dtype=bool).reshape(
+        matrices.shape[:2] + (1,) * (matrices.ndim - 2)
+    )
+    return jnp.where(is_diagonal, replacement[None], matrices)
+
+
+def solve(matrices: Matrices, vectors: Vectors) -> tuple[Vectors, Bool[Array, "*systems"]]:
+    """Solutions by Gauss-Jordan elimination, and whether each matrix is positive semi-definite.
+
+    An unknown that the earlier ones make redundant is 0.
+    """
+    size, noise = len(vectors), _SINGULAR * jnp.abs(diagonal(matrices))
+    index = jnp.arange(size).reshape(-1, *(1,) * vectors.ndim)
+
+    def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        table, definite = state
+        pivot = table[k, k]
+        row = table[k] * jnp.where(pivot > noise[k], 1 / pivot, 0)[None]
+        return jnp.where(index == k, row[None], table - table[:, k, None] * row[None]), definite & (
+            pivot >= -noise[k]
+        )
+
+    start = (
+        jnp.concatenate([matrices, vectors[:, None]], axis=1),
+        jnp.ones(vectors.shape[1:], bool),
+    )
+    table, definite = lax.fori_loop(0, size, eliminate, start, unroll=size <= _MAX_UNROLLED)
+    return table[:, -1], definite
+
+
+def least_norm_solve(
+    matrices: Float[Array, "size size systems"], vectors: Float[Array, "size systems"]
+) -> Float[Array, "size systems"]:
+    """Apply the pseudo-inverse, after scaling to a unit diagonal and mirroring negative eigenvalues."""
+    scale = jnp.where(diagonal(matrices) > 0, lax.rsqrt(diagonal(matrices)), 0)
+    values, bases = jnp.linalg.eigh(jnp.moveaxis(matrices * scale[None] * scale[:, None], 2, 0))
+    along = jnp.einsum("sij,is->sj", bases, vectors * scale, precision="highest")
+    along = jnp.where(jnp.abs(values) > _SINGULAR, along / jnp.abs(values), 0)
+    return scale * jnp.einsum("sij,sj->is", bases, along, precision="highest")
