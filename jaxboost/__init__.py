@@ -8,13 +8,19 @@ from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model, load
 from jaxboost.objectives.derivatives import derivatives
 from jaxboost.objectives.objective import Objective
+from jaxboost.tools.adapter import Adapter
+from jaxboost.tools.check import check
+from jaxboost.tools.report import Report
 
 __all__ = [
+    "Adapter",
     "Dataset",
     "Metric",
     "Model",
     "Objective",
     "Progress",
+    "Report",
+    "check",
     "derivatives",
     "load",
     "objectives",

@@ -171,7 +171,12 @@ class Fit:
         """Run at least one round, and at most `n_rounds`."""
         arguments = (self.settings, self.data.bins, self.rows, self.watched, np.int32(n_rounds))
         done, self.carried, records = run_compiled(
-            run_chunk, self.schedule, self.carried, *arguments, donates=True
+            run_chunk,
+            self.schedule,
+            self.carried,
+            *arguments,
+            size=self.carried[0].margins.size,
+            donates=True,
         )
         done = int(done)
         records = jax.tree.map(lambda record: np.asarray(record)[:done], records)

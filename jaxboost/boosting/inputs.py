@@ -104,9 +104,9 @@ def _shares_trees(objective: Objective, params: Params, loss: FrozenLoss) -> boo
     return shares
 
 
-def _update(params: Params, shares_trees: bool, dtype: np.dtype) -> Update:
+def _update(params: Params, dtype: np.dtype) -> Update:
     if params.update == "auto":
-        return TrustRegion(params.line_search, shares_trees)
+        return TrustRegion(params.line_search)
     guard, zero = params.safeguard, np.zeros((), dtype)
     frozen = (
         Traced(lambda g, h: jnp.asarray(guard(g, h), dtype).reshape(()), zero, zero)
@@ -128,5 +128,5 @@ def method_for(
             "line_search='leaf' needs a loss for each row; use 'tree' with one that couples them"
         )
     shares = _shares_trees(objective, params, loss)
-    update, counts_rows = _update(params, shares, dtype), bool(params.min_child_samples > 1)
+    update, counts_rows = _update(params, dtype), bool(params.min_child_samples > 1)
     return Method(loss, update, rule, choose_kernels(), int(params.max_depth), counts_rows, shares)

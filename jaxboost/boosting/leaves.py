@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxboost.boosting.line_search import best_multiples
-from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis
+from jaxboost.boosting.problem import Margins, PerRow, Problem, inside_loop, map_first_axis
 from jaxboost.trees.gain import Penalties
 
 Values = Float[Array, "outputs nodes"]
@@ -39,7 +39,6 @@ class Proposal(NamedTuple):
 
     problem: Problem
     margins: Margins
-    losses: PerRow  # weighted, before the step
     sampled: Bool[Array, " rows"]
     leaves: Leaves
     steps: Values
@@ -51,7 +50,7 @@ class Proposal(NamedTuple):
 
     def changes(self, losses: PerRow) -> PerRow:
         """Rows outside the sample have no say, unless the loss couples them to those inside."""
-        change = losses - self.losses
+        change = losses - self.problem.losses(self.margins)
         return jnp.where(self.sampled, change, 0) if self.problem.is_separable else change
 
 
@@ -61,7 +60,7 @@ def search_leaves(proposal: Proposal, penalised: bool, n_trials: int) -> Values:
     n_trees, n_nodes = len(proposal.leaves), steps.shape[1]
     l1, l2 = (penalty[:, None] * penalised for penalty in (penalties.l1, penalties.l2))
     tree_of_output = jnp.arange(len(steps)) * n_trees // len(steps)
-    ceiling = _WILD * problem.total(jnp.abs(proposal.losses))[0]
+    ceiling = _WILD * problem.total(jnp.abs(problem.losses(proposal.margins)))[0]
 
     def by_tree(values: Values) -> Float[Array, "trees width nodes"]:
         return values.reshape(n_trees, -1, n_nodes)
@@ -107,24 +106,26 @@ class Verified(NamedTuple):
     harmful: Bool[Array, "outputs nodes"]
 
 
-def halve_harmful(proposal: Proposal, values: Values) -> Verified:
+def halve_harmful(
+    proposal: Proposal, values: Values, total_before: Array | float, enough: Array
+) -> Verified:
     """Halve the leaves that would raise the loss until the round lowers it; at last, drop them.
 
-    Where a row's change cannot be pinned on one leaf, all leaves stand or fall together.
+    No leaf is examined if the total falls by `enough` of what the gradients promise. Where a row's
+    change cannot be pinned on one leaf, all leaves stand or fall together.
     """
-    problem, eps = proposal.problem, jnp.finfo(values.dtype).eps
+    problem, eps, values = proposal.problem, jnp.finfo(values.dtype).eps, materialised(values)
     by_leaf = problem.is_separable and len(proposal.leaves) == 1
 
-    def attempt(last: Verified) -> Verified:
+    def examine(last: Verified) -> Verified:
         factor = jnp.where(last.halvings < _MAX_HALVINGS, 0.5, 0).astype(values.dtype)
         tried = materialised(
             jnp.where(last.harmful & (last.halvings >= 0), last.values * factor, last.values)
         )
-        losses = proposal.losses_after(tried)
-        leaves = proposal.leaves[0] if by_leaf else None
-        change, loss = problem.sum_by_leaf(
-            (proposal.changes(losses), losses), leaves, values.shape[1] if by_leaf else 1
-        )
+        here = proposal._replace(margins=inside_loop(proposal.margins, tried))
+        losses = here.losses_after(tried)
+        leaves, n_nodes = (proposal.leaves[0], values.shape[1]) if by_leaf else (None, 1)
+        change, loss = problem.sum_by_leaf((here.changes(losses), losses), leaves, n_nodes)
         excess = change - eps * jnp.abs(loss)
         rise, fall, total = problem.total(jnp.maximum(excess, 0), jnp.maximum(-change, 0), loss)
         # Rounding alone makes a few leaves rise a little, which is not worth another pass.
@@ -134,7 +135,8 @@ def halve_harmful(proposal: Proposal, values: Values) -> Verified:
     def unsettled(last: Verified) -> Bool[Array, ""]:
         return last.harmful.any() & (last.halvings < 2 * _MAX_HALVINGS)
 
-    start = Verified(
-        values, jnp.zeros((), values.dtype), jnp.int32(-1), jnp.ones(values.shape, bool)
-    )
-    return lax.while_loop(unsettled, attempt, start)
+    total = problem.total(proposal.losses_after(values))[0]
+    promised = -problem.total((proposal.gradients * values).ravel())[0]
+    in_doubt = jnp.full(values.shape, ~(total_before - total >= enough * promised))
+    end = lax.while_loop(unsettled, examine, Verified(values, total, jnp.int32(-1), in_doubt))
+    return end._replace(halvings=jnp.maximum(end.halvings, 0))

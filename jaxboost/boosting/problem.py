@@ -83,6 +83,11 @@ def shifted(margins: Margins, output: Int32[Array, ""], shift: Array) -> Margins
     return margins + jnp.where(is_output, jnp.broadcast_to(shift, margins.shape), 0)
 
 
+def inside_loop(margins: Margins, loop_state: Array) -> Margins:
+    """The same margins, tied to a loop that seldom runs so that XLA cannot do its work ahead of it."""
+    return jax.lax.optimization_barrier((margins, loop_state))[0]
+
+
 def map_first_axis(function: Any, arguments: Any) -> Any:
     """`lax.map`, without the loop and its copies when the axis has length 1."""
     if len(jax.tree.leaves(arguments)[0]) > 1:

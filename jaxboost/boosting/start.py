@@ -85,7 +85,7 @@ def find_intercept(
         guesses = _guesses(data, n_outputs, problem.is_separable).astype(dtype)
     offset = constant_margins(np.zeros(n_outputs, dtype), data)
     intercept, unbounded = run_compiled(
-        _minimise, _Static(*problem[:2]), *problem[2:], offset, guesses
+        _minimise, _Static(*problem[:2]), *problem[2:], offset, guesses, size=offset.size
     )
     return np.array(intercept), bool(unbounded)
 
@@ -115,4 +115,8 @@ def _init(static: tuple[Update, _Static], rows: Rows, params: Params, margins: M
 def first_memory(
     update: Update, problem: Problem, margins: Any
 ) -> Float[np.ndarray, "outputs fields"]:
-    return np.array(run_compiled(_init, (update, _Static(*problem[:2])), *problem[2:], margins))
+    return np.array(
+        run_compiled(
+            _init, (update, _Static(*problem[:2])), *problem[2:], margins, size=margins.size
+        )
+    )

@@ -111,19 +111,15 @@ def step(
     units = jnp.arange(bins.n_rows, dtype=jnp.uint32) if rows.groups is None else rows.groups.ids
     sampled = (rows.weight > 0) & sample_rows(key, settings.subsample, units)
 
-    terms = problem.expand(state.margins)
-    target = method.update.target(problem, settings, memory, state.margins, terms)
+    target = method.update.target(problem, settings, memory, state.margins)
     keys = fold_in(key, jnp.arange(1 if method.shares_trees else len(state.margins)))
     trees, covers, leaves, *by_tree = map_first_axis(
         lambda own: _grow_tree(method, settings, bins, problem, sampled, *own),
         (keys, _by_tree(target, method.shares_trees)),
     )
     steps, gradients = (own.reshape(len(state.margins), -1) for own in by_tree)
-    losses = problem.weighted(terms.value)
-    proposal = Proposal(
-        problem, state.margins, losses, sampled, leaves, steps, gradients, target.penalties
-    )
-    outcome = method.update.settle(proposal, settings, memory)
+    proposal = Proposal(problem, state.margins, sampled, leaves, steps, gradients, target.penalties)
+    outcome = method.update.settle(proposal, settings, target.memory)
 
     finite = (
         jnp.isfinite(gradients).all()

@@ -1,36 +1,38 @@
 """`update="auto"`: Newton steps kept safe by the true loss. `docs/updates.md` gives the reasons."""
 
 import dataclasses
-import os
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxboost.boosting.leaves import Proposal, Values, halve_harmful, search_leaves, search_round
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import (
+    Curvature,
     Margins,
     Problem,
     diagonal,
+    inside_loop,
     map_first_axis,
     shifted,
     with_diagonal,
 )
 from jaxboost.boosting.survey import survey
 from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
-from jaxboost.objectives.expansion import Expansion
 
 PerOutput = Float[Array, " outputs"]
 
-RADIUS, REACH, IS_ROUGH = range(3)  # the fields of the memory
+# The fields of the memory. AGE adds up the learning rates since UNIT and EMPHASIS were measured,
+# and LOSS is the total after the last round; like IS_ROUGH, they are the same for every output.
+RADIUS, REACH, UNIT, EMPHASIS, IS_ROUGH, AGE, LOSS = range(7)
 
-_CAUTION = float(
-    os.environ.get("K", 6)
-)  # brings the penalty unit of log loss to about 1, which is XGBoost's
+_CAUTION = 7.0  # brings the penalty unit of log loss to about 1, which is XGBoost's
 _MAX_UNIT_SHARE = 1 / 64  # of all curvature, so that a few steep rows cannot forbid every split
+_MAX_AGE = 0.45
 _LEAST_RELATIVE_GAIN = 1e-6
-_SEARCH_TRIALS = int(os.environ.get("TRIALS", 3))
+_SEARCH_TRIALS = 3
 _LEAST_RADIUS = 1e-9  # as a share of the reach
 
 
@@ -38,33 +40,20 @@ def _slope_across(
     problem: Problem, margins: Margins, gradient: Margins, width: PerOutput
 ) -> Margins:
     """Each row's mean slope over an interval, which sees past kinks and narrow dips."""
+    rounding = 16 * jnp.finfo(margins.dtype).eps
 
     def one_output(own: tuple[Array, Array, Array]) -> Array:
         output, slope, half = own
         above, below = (
             problem.expand(shifted(margins, output, shift)).value for shift in (half, -half)
         )
-        secant, rounding = (above - below) / (2 * half), 16 * jnp.finfo(margins.dtype).eps
+        secant = (above - below) / (2 * half)
         is_resolved = (half > rounding * jnp.abs(margins[output])) & (
-            (jnp.abs(above - below) > rounding * jnp.abs(above)) | (above == 0)
+            jnp.abs(above - below) >= rounding * jnp.abs(above)
         )
         return jnp.where(jnp.isfinite(secant) & jnp.isfinite(slope) & is_resolved, secant, slope)
 
     return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width / 2))
-
-
-def _penalty_unit(
-    problem: Problem, g: Margins, curvature: Margins, caution: PerOutput
-) -> PerOutput:
-    """The curvature of one typical row among those that are yet to be fitted."""
-    size, rows = jnp.abs(g), problem.rows
-    total = problem.total(problem.weighted(g), problem.weighted(curvature))[1]
-    # Dividing by a power of two near the mean keeps the product below from overflowing.
-    scale = jnp.ldexp(jnp.ones_like(total), jnp.frexp(total / rows.total_weight)[1])
-    typical = (curvature + caution[:, None] * size) * (1 / scale)[:, None]
-    mass, moment = problem.total(problem.weighted(size), problem.weighted(size * typical))
-    ceiling = total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
-    return jnp.fmin(rows.row_weight * scale * (moment / mass), ceiling)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,55 +61,68 @@ class TrustRegion:
     """No row's curvature is less than |g| / radius, so no leaf steps further than the radius."""
 
     line_search: str | None
-    shares_trees: bool
     is_rough: bool = False
 
     def init(self, problem: Problem, margins: Margins) -> Memory:
         radius, reach, is_rough = survey(problem, margins)
-        return jnp.stack([radius, reach, jnp.full_like(reach, is_rough)], axis=1)
+        fields = {RADIUS: radius, REACH: reach, IS_ROUGH: is_rough, AGE: jnp.inf, LOSS: jnp.nan}
+        return _updated(jnp.zeros((len(margins), LOSS + 1), margins.dtype), fields)
 
     def specialised(self, memory: np.ndarray) -> "TrustRegion":
         return dataclasses.replace(self, is_rough=bool(memory[0, IS_ROUGH]))
 
-    def target(
-        self,
-        problem: Problem,
-        settings: Settings,
-        memory: Memory,
-        margins: Margins,
-        terms: Expansion,
-    ) -> Target:
-        radius, g = memory[:, RADIUS], terms.gradient
+    def quadratic(
+        self, problem: Problem, margins: Margins, radius: PerOutput
+    ) -> tuple[Margins, Curvature]:
+        """Each row's gradient and curvature, made safe."""
+        _, g, h, _ = problem.expand(margins)
         if self.is_rough and problem.is_separable:
             g = _slope_across(problem, margins, g, radius)
-        least = jnp.abs(g) * (1 / radius)[:, None]
-        if self.is_rough:
-            safe, curvature = least, with_diagonal(jnp.zeros_like(terms.curvature), least)
-        else:
-            # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
-            known = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
-            safe = jnp.maximum(diagonal(known), least)
-            curvature = with_diagonal(known, safe)
-        unit = _penalty_unit(
-            problem, g, safe, (0 if self.is_rough else _CAUTION) / memory[:, REACH]
-        )
-        plain = xgboost_penalties(settings, len(g))
+        # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
+        h = jnp.zeros_like(h) if self.is_rough else jnp.where(jnp.isfinite(h), h, 0)
+        return g, with_diagonal(h, jnp.maximum(diagonal(h), jnp.abs(g) * (1 / radius)[:, None]))
+
+    def scales(
+        self, problem: Problem, memory: Memory, g: Margins, curvature: Margins
+    ) -> tuple[PerOutput, PerOutput]:
+        """The penalty unit, and the emphasis that gives outputs an equal say in a shared tree.
+
+        The unit is the curvature of a typical row among those that are yet to be fitted.
+        """
+        size, rows = jnp.abs(g), problem.rows
+        mass, total = problem.total(problem.weighted(size), problem.weighted(curvature))
+        cautious = curvature + size * ((0 if self.is_rough else _CAUTION) / memory[:, REACH, None])
+        typical = problem.total(problem.weighted(size * (1 / mass)[:, None] * cautious))[0]
+        ceiling = total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
+        at_stake = mass * (mass / total)
+        emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
+        return jnp.fmin(rows.row_weight * typical, ceiling), emphasis
+
+    def _remeasured(self, problem: Problem, margins: Margins, memory: Memory) -> Memory:
+        def measure(memory: Memory) -> Memory:
+            g, curvature = self.quadratic(problem, inside_loop(margins, memory), memory[:, RADIUS])
+            unit, emphasis = self.scales(problem, memory, g, diagonal(curvature))
+            return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
+
+        # This loop runs once or not at all. In a conditional, XLA would use only one core.
+        return lax.while_loop(lambda memory: memory[0, AGE] > _MAX_AGE, measure, memory)
+
+    def target(
+        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
+    ) -> Target:
+        memory = self._remeasured(problem, margins, memory)
+        plain, unit = xgboost_penalties(settings, len(margins)), memory[:, UNIT]
         penalties = plain._replace(
             l2=plain.l2 * unit,
             min_curvature=plain.min_curvature * unit * (1 - 1e-4),  # one typical row is enough
-            emphasis=self._emphasis(problem, g, safe),
+            emphasis=memory[:, EMPHASIS],
             min_gain=jnp.full_like(unit, settings.gamma),
             min_relative_gain=jnp.full_like(unit, _LEAST_RELATIVE_GAIN),
         )
-        return Target(g, curvature, None, penalties, {"radius": radius, "penalty_unit": unit})
-
-    def _emphasis(self, problem: Problem, g: Margins, curvature: Margins) -> PerOutput:
-        """Outputs that share a tree get an equal say in its splits, whatever their scales."""
-        if not self.shares_trees:
-            return jnp.ones(len(g), g.dtype)
-        mass, total = problem.total(problem.weighted(jnp.abs(g)), problem.weighted(curvature))
-        at_stake = mass * (mass / total)
-        return jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
+        notes = {"radius": memory[:, RADIUS], "penalty_unit": unit}
+        return Target(
+            *self.quadratic(problem, margins, memory[:, RADIUS]), None, penalties, memory, notes
+        )
 
     def _steps(self, proposal: Proposal) -> Values:
         if self.line_search or not self.is_rough:
@@ -130,19 +132,38 @@ class TrustRegion:
         return search_round(proposal, _SEARCH_TRIALS)
 
     def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
-        verified = halve_harmful(proposal, settings.learning_rate * self._steps(proposal))
-        lengths = (verified.values, settings.learning_rate * proposal.steps)
-        taken, proposed = proposal.problem.total(
-            *(jnp.abs(proposal.gradients * own) for own in lengths)
+        problem, rate = proposal.problem, settings.learning_rate
+        # If the loss's parameters have moved, its last total is of no use.
+        before = jnp.nan if problem.params.size else memory[0, LOSS]
+        verified = halve_harmful(
+            proposal, rate * self._steps(proposal), before, jnp.maximum(0.75 - rate, 0.25)
         )
+        lengths = (verified.values, rate * proposal.steps)
+        taken, proposed = problem.total(*(jnp.abs(proposal.gradients * own) for own in lengths))
         stretch = jnp.where(proposed > 0, taken / proposed, 1)
+        fields = {RADIUS: self.next_radius(memory, stretch), LOSS: verified.total_loss}
+        # Scales that were measured at another radius are out of date.
+        drift = jnp.abs(jnp.log(fields[RADIUS] / memory[:, RADIUS])).max()
+        memory = _updated(memory, fields | {AGE: memory[:, AGE] + rate + drift})
+        return Outcome(
+            verified.values,
+            verified.total_loss,
+            memory,
+            {"stretch": stretch, "halvings": verified.halvings},
+        )
+
+    def next_radius(self, memory: Memory, stretch: PerOutput) -> PerOutput:
+        """`stretch` is how much longer the steps should have been."""
         radius, reach = memory[:, RADIUS], memory[:, REACH]
         if self.is_rough:
             radius = radius * jnp.sqrt(jnp.clip(stretch, 0.25, 4))
         else:
             radius = jnp.minimum(radius * jnp.clip(1.5 * stretch, 0.5, 1.5), reach)
-        radius = jnp.clip(radius, _LEAST_RADIUS * jnp.minimum(reach, 1), 1e30)
-        notes = {"stretch": stretch, "halvings": verified.halvings}
-        return Outcome(
-            verified.values, verified.total_loss, memory.at[:, RADIUS].set(radius), notes
-        )
+        return jnp.clip(radius, _LEAST_RADIUS * jnp.minimum(reach, 1), 1e30)
+
+
+def _updated(memory: Memory, fields: dict[int, Array | float]) -> Memory:
+    columns = [fields.get(index, memory[:, index]) for index in range(memory.shape[1])]
+    return jnp.stack(
+        [jnp.broadcast_to(own, len(memory)).astype(memory.dtype) for own in columns], axis=1
+    )

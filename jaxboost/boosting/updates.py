@@ -14,7 +14,6 @@ from jaxtyping import Array, Float
 from jaxboost.boosting.leaves import Proposal, Values, materialised, search_leaves, search_round
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import Curvature, Margins, Problem, diagonal, with_diagonal
-from jaxboost.objectives.expansion import Expansion
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.objectives.tracing import Traced
 from jaxboost.trees import linalg
@@ -34,6 +33,7 @@ class Target(NamedTuple):
     split_curvature: Curvature
     leaf_curvature: Curvature | None  # None if it is the same
     penalties: Penalties
+    memory: Memory
     notes: Notes
 
 
@@ -54,12 +54,7 @@ class Update(Protocol):
         """The rule to compile for the rounds, given the first memory."""
 
     def target(
-        self,
-        problem: Problem,
-        settings: Settings,
-        memory: Memory,
-        margins: Margins,
-        terms: Expansion,
+        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
     ) -> Target:
         """What the trees are fitted to."""
 
@@ -103,24 +98,22 @@ class Classical:
         return self
 
     def target(
-        self,
-        problem: Problem,
-        settings: Settings,
-        memory: Memory,
-        margins: Margins,
-        terms: Expansion,
+        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
     ) -> Target:
+        terms = problem.expand(margins)
         g, h = terms.gradient, diagonal(terms.curvature)
         penalties, ones = xgboost_penalties(settings, len(g)), jnp.ones_like(g)
         if self.name == "gradient":
-            return Target(g, ones, None, penalties, {})
+            return Target(g, ones, None, penalties, memory, {})
         if self.name == "natural":
             natural = (
                 linalg.solve(terms.curvature, g)[0]
                 if terms.curvature.ndim == 3
                 else jnp.where(h > 0, g / h, 0)
             )
-            return Target(jnp.where(jnp.isfinite(h), natural, jnp.nan), ones, None, penalties, {})
+            return Target(
+                jnp.where(jnp.isfinite(h), natural, jnp.nan), ones, None, penalties, memory, {}
+            )
         if isinstance(self.safeguard, str):
             # Rows of weight 0 must not pass for the least convex.
             counted = jnp.where(problem.rows.weight[None] > 0, h, jnp.inf)
@@ -133,8 +126,8 @@ class Classical:
             with_diagonal(terms.curvature, safe),
         )
         if self.name == "newton":
-            return Target(g, curvature, None, penalties, notes)
-        return Target(g, ones, curvature, penalties, notes)
+            return Target(g, curvature, None, penalties, memory, notes)
+        return Target(g, ones, curvature, penalties, memory, notes)
 
     def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
         values = materialised(settings.learning_rate * searched(proposal, self.line_search))

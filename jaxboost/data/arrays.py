@@ -108,13 +108,11 @@ def as_base_margin(base_margin: Any, n_rows: int) -> Float[np.ndarray, "rows *ou
 
 
 def by_output(
-    base_margin: Float[np.ndarray, "rows *outputs"], n_outputs: int
+    margins: Float[np.ndarray, "rows *outputs"], n_outputs: int, name: str = "base_margin"
 ) -> Float[np.ndarray, "outputs rows"]:
-    if base_margin.shape[1:] != ((n_outputs,) if n_outputs > 1 else ()):
-        raise ValueError(
-            f"base_margin has shape {base_margin.shape}, but there are {n_outputs} outputs"
-        )
-    return base_margin.reshape(len(base_margin), n_outputs).T
+    if margins.shape[1:] != ((n_outputs,) if n_outputs > 1 else ()):
+        raise ValueError(f"{name} has shape {margins.shape}, but there are {n_outputs} outputs")
+    return margins.reshape(len(margins), n_outputs).T
 
 
 def float32_would_blur(values: Real[np.ndarray, "rows *entry"]) -> bool:

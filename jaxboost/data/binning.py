@@ -1,61 +1,78 @@
 """Finding each value's bin."""
 
+from typing import Any, NamedTuple
+
 import numpy as np
 from jaxtyping import Real
 
-from jaxboost.data.bins import BLOCK, MAX_BINS, Bins, arrange, padded_size
+from jaxboost.data.bins import BLOCK, Bins, arrange, padded_size
 from jaxboost.data.cuts import Cuts, comparison_dtype
 from jaxboost.native import simd
 from jaxboost.native.compiler import helper, kernel
 from jaxboost.native.host import aligned_zeros, map_on_cores, read_only
 
 _LANES = 64
-_MAX_COUNTED_CUTS = 96  # up to here, comparing with every cut beats a binary search
+_STRIDE = 16
+_MAX_COUNTED_CUTS = 40
 _CELLS_PER_TASK = 1 << 19
 
 
+class _Scratch(NamedTuple):
+    places: np.ndarray
+    values: np.ndarray
+    found: np.ndarray
+
+
 @helper
-def _count_cuts(values: np.ndarray, cuts: np.ndarray, missing_bin: int, bins: np.ndarray) -> None:
-    lanes = simd.load(values, 0, _LANES)
+def _count_cuts(values: Any, cuts: np.ndarray, count: int, stride: int) -> Any:
+    """For each lane, how many whole strides of cuts are at most its value."""
     found = simd.splat(np.int32(0), _LANES)
-    for index in range(cuts.size):
-        found = simd.where(lanes >= cuts[index], found + 1, found)
-    simd.store(bins, 0, simd.cast(simd.where(lanes != lanes, missing_bin, found), np.uint8))
+    for index in range(stride - 1, count, stride):
+        found = simd.where(values >= cuts[np.uint64(index)], found + stride, found)
+    return found
 
 
 @helper
-def _search_cuts(
-    values: np.ndarray, cuts: np.ndarray, count: int, missing_bin: int, bins: np.ndarray
-) -> None:
-    for row in range(values.size):
-        value, found = values[row], np.uint64(0)
-        for power in range(8):
-            step = np.uint64(MAX_BINS >> (power + 1))
-            found += step * np.uint64(cuts[found + step - np.uint64(1)] <= value)
-        bins[row] = missing_bin if value != value else min(np.int64(found), count)
+def _count_within_stride(value: float, cuts: np.ndarray, first: int) -> int:
+    return first + simd.count_true(simd.splat(value, _STRIDE) >= simd.load(cuts, first, _STRIDE))
 
 
 @kernel
 def _bin(
-    X: np.ndarray,
+    cells: np.ndarray,
+    width: int,
     features: np.ndarray,
     cuts: Cuts,
-    values: np.ndarray,
+    scratch: _Scratch,
     by_feature: np.ndarray,
     offset: int,
 ) -> None:
-    for start in range(0, X.shape[0], _LANES):
-        n_rows = min(_LANES, X.shape[0] - start)
+    n_rows, line = cells.size // width, 64 // cells.itemsize
+    for start in range(0, n_rows, _LANES):
+        n_lanes = min(_LANES, n_rows - start)
+        for lane in range(_LANES):
+            scratch.places[lane] = min(lane, n_lanes - 1) * width
         for index in range(features.size):
-            feature, count = features[index], np.int64(cuts.counts[index])
-            for row in range(n_rows):
-                values[row] = X[np.uint64(start + row), np.uint64(feature)]
-            missing_bin = count + cuts.has_missing[index]
-            bins = by_feature[index][offset + start :]
-            if count <= _MAX_COUNTED_CUTS and n_rows == _LANES:
-                _count_cuts(values, cuts.values[index][:count], missing_bin, bins)
+            # Fetch the next rows in order, which the processor cannot guess from these strides.
+            for ahead in range(0, _LANES, line):
+                simd.prefetch(cells, (start + _LANES) * width + features[index] * _LANES + ahead)
+            own, count = cuts.values[index], np.int64(cuts.counts[index])
+            values = simd.gather(
+                cells[start * width + features[index] :], scratch.places, 0, _LANES
+            )
+            if count <= _MAX_COUNTED_CUTS:
+                found = _count_cuts(values, own, count, 1)
             else:
-                _search_cuts(values[:n_rows], cuts.values[index], count, missing_bin, bins)
+                simd.store(scratch.values, 0, values)
+                simd.store(scratch.found, 0, _count_cuts(values, own, count, _STRIDE))
+                for lane in range(n_lanes):
+                    scratch.found[lane] = _count_within_stride(
+                        scratch.values[lane], own, scratch.found[lane]
+                    )
+                found = simd.load(scratch.found, 0, _LANES)
+                found = simd.where(found > count, count, found)
+            found = simd.where(values != values, count + cuts.has_missing[index], found)
+            simd.store(by_feature, (index, offset + start), simd.cast(found, np.uint8))
 
 
 def bin_into(
@@ -65,9 +82,15 @@ def bin_into(
     by_feature: np.ndarray,
     offset: int,
 ) -> None:
-    """Write the bins of the listed features, whose cuts these are, from column `offset` on."""
+    """Write the bins of the listed features, whose cuts these are, from column `offset` on.
+
+    Arbitrary valid bins follow, up to a multiple of 64 columns.
+    """
     dtype = cuts.values.dtype
-    _bin(read_only(X, dtype), features, cuts, np.empty(_LANES, dtype), by_feature, offset)
+    scratch = _Scratch(
+        np.empty(_LANES, np.uint32), np.empty(_LANES, dtype), np.zeros(_LANES, np.int32)
+    )
+    _bin(read_only(X, dtype).ravel(), X.shape[1], features, cuts, scratch, by_feature, offset)
 
 
 def cuts_for(X: np.ndarray, cuts: Cuts) -> Cuts:
@@ -80,7 +103,7 @@ def cuts_for(X: np.ndarray, cuts: Cuts) -> Cuts:
 
 
 def bin_features(X: Real[np.ndarray, "rows features"], cuts: Cuts) -> Bins:
-    """Bin a table. Rows of padding follow the real ones, in bin 0."""
+    """Bin a table. Rows of padding follow the real ones."""
     n_rows, n_features = X.shape
     cuts, features = cuts_for(X, cuts), np.arange(n_features)
     by_row = aligned_zeros((padded_size(n_rows), n_features), np.uint8)

@@ -48,6 +48,13 @@ class Targets:
             return slice(len(self))
         return np.flatnonzero(self.sample_weight)
 
+    def subset(self, rows: Int64[np.ndarray, " rows"]) -> "Targets":
+        columns = {name: getattr(self, name) for name in ("sample_weight", "group", "base_margin")}
+        chosen = {name: own[rows] for name, own in columns.items() if own is not None}
+        return Targets(
+            self.y[rows], extras={name: own[rows] for name, own in self.extras.items()}, **chosen
+        )
+
     def check_labels(self, valid: np.ndarray, rule: str) -> None:
         """Refuse the first row that counts and whose label is not valid."""
         bad = ~np.reshape(valid, (len(self), -1)).all(axis=1)

@@ -195,9 +195,10 @@ def gather(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
         context.make_array(kind)(context, builder, array).data
         for kind, array in zip(signature.args[:2], values[:2], strict=True)
     )
+    start = values[2]
     lanes = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
     for lane in range(lanes.type.count):
-        index = builder.load(builder.gep(indices, [builder.add(values[2], values[2].type(lane))]))
+        index = builder.load(builder.gep(indices, [builder.add(start, start.type(lane))]))
         found = builder.load(builder.gep(table, [builder.zext(index, ir.IntType(64))]))
         lanes = builder.insert_element(lanes, found, _I32(lane))
     return lanes

@@ -18,7 +18,7 @@ from jaxboost.trees.forest import Forest
 from jaxboost.trees.kernels.traversal import MAX_SWEPT_NODES, sweep, walk
 
 _FEWEST_SWEPT_ROWS = 16
-_CELLS_PER_BATCH = 1 << 18
+_CELLS_PER_BATCH = 1 << 19
 _PITCH_PADDING = 64  # keeps the features of a row from competing for one set of the cache
 
 

@@ -46,6 +46,12 @@ def choose_kernels() -> Kernels:
     return _cpu_kernels() if requested == "auto" and _on_cpu() else portable
 
 
-def compiler_options() -> dict[str, int]:
-    """Options for `jax.jit`. Left alone, XLA uses only half of a 512-bit vector unit."""
-    return {"xla_cpu_prefer_vector_width": 512} if _on_cpu() else {}
+def compiler_options(is_small: bool) -> dict[str, int | str]:
+    """Options for `jax.jit`, for a program whose passes over the rows are or are not brief."""
+    if not _on_cpu():
+        return {}
+    # Left alone, XLA uses half of a 512-bit vector unit, and wakes its threads for very little work.
+    options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+    return (
+        options | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_small else options
+    )

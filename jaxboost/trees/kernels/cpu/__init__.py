@@ -54,7 +54,7 @@ def open_root(
     pairs = _interleave(channels)
     results = (
         _scales(pairs),
-        Buffer(sampled.shape, jnp.uint32),
+        Buffer((len(sampled) + histogram.PREFETCH_ROWS,), jnp.uint32),
         Buffer(sampled.shape, jnp.uint32),
         Buffer((capacity.nodes, 2), jnp.int32),
         _int64(thread_count(), len(pairs), bins.n_features, histogram.COUNTER_PITCH),

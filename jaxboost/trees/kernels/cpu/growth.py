@@ -18,7 +18,7 @@ def open_root(frame: int) -> int:
         return 0
     clear(frame)
     ffi.call(choose_scales(), frame)
-    n_rows = ffi.result(frame, workspace.ROWS, np.uint32, 1).size
+    n_rows = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1).size
     n_sampled = ffi.call(partition(), frame, -1, 0, n_rows)
     spans = ffi.result(frame, workspace.SPANS, np.int32, 2)
     spans[0, 0], spans[0, 1] = 0, n_sampled

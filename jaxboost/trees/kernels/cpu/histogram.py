@@ -16,21 +16,23 @@ _START, _END, _CHILD, _SLOT, _CHILD_SLOT, _ROW_PARTS, _FEATURE_PARTS = range(7)
 # Words from one feature's counters to the next. Being constant, it is folded into addresses; the
 # odd cache line keeps the same bin of every feature out of one cache set.
 COUNTER_PITCH = 2 * MAX_BINS + 8
+PREFETCH_ROWS = 32  # the row numbers end in this many spare entries; a wild prefetch is harmless
 
 _LANES = CELL_MULTIPLE
 _PAIR_LANES = 2 * _LANES
-_PREFETCH_ROWS = 24
 _FEATURES_PER_PASS = 32  # so that the counters being updated stay in a core's own cache
+_UPDATES_PER_PART = 60_000  # counter updates, or the like; fewer do not repay a second cache
 _ROWS_PER_PART = 2048  # fewer do not repay adding up the parts' counters
-_SHARED_WORK = 40_000  # counter updates, or the like, that repay sharing the features
 
 
 @helper
-def _count_run(counters: np.ndarray, bins: np.ndarray, first: int, length: int, value: Any) -> None:
+def _count_run(
+    counters: np.ndarray, bins: np.ndarray, at: int, first: int, length: int, value: Any
+) -> None:
     """Inlined with a constant length, this costs four instructions a feature."""
     for offset in range(length):
         feature = np.uint64(first + offset)
-        place = (0, COUNTER_PITCH * np.int64(feature) + 2 * np.int64(bins[feature]))
+        place = (0, COUNTER_PITCH * np.int64(feature) + 2 * np.int64(bins[np.uint64(at) + feature]))
         simd.store(counters, place, simd.load(counters, place, 2) + value)
 
 
@@ -40,27 +42,28 @@ def _count(frame: int, counters: np.ndarray, start: int, end: int, first: int, s
     pairs = ffi.argument(frame, PAIRS, np.float32, 2, 2)
     by_row = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2)
     rows = ffi.result(frame, workspace.ROWS, np.uint32, 1)
-    width = stop - first
+    width, bins_from_first = stop - first, by_row.reshape(-1)[first:]
     for plane in range(pairs.shape[0]):
         scale = simd.load(ffi.result(frame, SCALES, np.float32, 2), (0, 2 * plane), 2)
         values, own = pairs[plane], counters[plane][first:]
         for place in range(start, end):
-            ahead = rows[np.uint64(min(place + _PREFETCH_ROWS, end - 1))]
+            ahead = rows[np.uint64(place + PREFETCH_ROWS)]
             simd.prefetch(values, (ahead, 0))
             simd.prefetch(by_row, (ahead, first))
             simd.prefetch(by_row, (ahead, stop - 1))
             row = rows[np.uint64(place)]
             value = simd.cast(simd.load(values, (row, 0), 2) * scale, np.int64)
-            bins = by_row[row][first:]
+            at = np.int64(row) * by_row.shape[1]
             for run in range(_FEATURES_PER_PASS // 8):
-                if width >= 8 * run + 8:
-                    _count_run(own, bins, np.int64(8 * run), 8, value)
+                if width < 8 * run + 8:
+                    break
+                _count_run(own, bins_from_first, at, np.int64(8 * run), 8, value)
             if width & 4:
-                _count_run(own, bins, width & ~7, 4, value)
+                _count_run(own, bins_from_first, at, width & ~7, 4, value)
             if width & 2:
-                _count_run(own, bins, width & ~3, 2, value)
+                _count_run(own, bins_from_first, at, width & ~3, 2, value)
             if width & 1:
-                _count_run(own, bins, width & ~1, 1, value)
+                _count_run(own, bins_from_first, at, width & ~1, 1, value)
 
 
 @helper
@@ -187,13 +190,13 @@ def build(frame: int, start: int, end: int, child: int, slot: int, child_slot: i
     """Fill in the sides of the child whose rows are at start..end, and of its sibling."""
     threads, _, n_features = ffi.result(frame, workspace.COUNTERS, np.int64, 3).shape
     n_cells = ffi.result(frame, workspace.PREFIXES, np.int64, 3).shape[2]
-    row_parts = max(1, min(threads, (end - start) // _ROWS_PER_PART))
-    work = (end - start) * n_features + 2 * n_cells
+    parts = max(1, min(threads, ((end - start) * n_features + 4 * n_cells) // _UPDATES_PER_PART))
+    row_parts = max(1, min(parts, (end - start) // _ROWS_PER_PART))
     job = ffi.stack_space(7)
     posted = ffi.words(job, 7)
     posted[_START], posted[_END], posted[_CHILD] = start, end, child
     posted[_SLOT], posted[_CHILD_SLOT], posted[_ROW_PARTS] = slot, child_slot, row_parts
-    posted[_FEATURE_PARTS] = min(threads, n_features, 1 + work // _SHARED_WORK)
+    posted[_FEATURE_PARTS] = min(parts, n_features)
     if row_parts > 1:
         team.run(_count_part(), frame, job, row_parts)
     team.run(_finish_part(), frame, job, posted[_FEATURE_PARTS])

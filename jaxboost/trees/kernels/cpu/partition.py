@@ -13,7 +13,7 @@ from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.layout import BIN, FEATURE, MISSING_BIN
 
 _LANES = 16
-_ROWS_PER_PART = 2048
+_ROWS_PER_PART = 6144
 
 # Words of a job. PLAN_ROW is -1 at the root, where sampled rows go left and the rest right.
 _START, _COUNT, _PARTS, _PLAN_ROW, _LEFT_COUNTS = range(5)

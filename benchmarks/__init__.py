@@ -1,0 +1,1 @@
+"""Timings beside XGBoost and LightGBM. Run `python -m benchmarks --help`."""

@@ -1,0 +1,128 @@
+"""Time jaxboost beside XGBoost and LightGBM, each in its own process. Run nothing else meanwhile."""
+
+import argparse
+import os
+import platform
+import tempfile
+from collections.abc import Iterable, Iterator
+from importlib.metadata import version
+from statistics import median
+
+from benchmarks import measure
+from benchmarks.cases import Case
+from benchmarks.measure import Figures, in_own_process
+from experiments import datasets
+from experiments.tables import print_header, print_row
+
+LIBRARIES = ("jaxboost", "xgboost", "lightgbm")
+SMALL = Case("5000x20", repeats=15)
+MULTICLASS = (Case("letter", repeats=3), Case("optdigits", repeats=5))
+
+
+def _runnable(cases: Iterable[Case]) -> Iterator[Case]:
+    for case in cases:
+        if case.is_real and not datasets.available():
+            print(f"({case.name} is left out: JAXBOOST_DATA is not set)")
+        else:
+            yield case
+
+
+def _medians(case: Case, libraries: Iterable[str], passes: int) -> list[Figures]:
+    """The libraries take turns, so that a slow spell of the machine falls on all of them."""
+    runs = [
+        [in_own_process(measure.fit_and_predict, case, library) for library in libraries]
+        for _ in range(passes)
+    ]
+    return [
+        {key: median(run[key] for run in own) for key in own[0]} for own in zip(*runs, strict=True)
+    ]
+
+
+def _compare(cases: Iterable[Case], libraries: tuple[str, ...], passes: int) -> None:
+    print_header(
+        "Data",
+        "Depth",
+        "Fit, s: " + " / ".join(libraries),
+        "Speed-up",
+        "Test loss",
+        "First fit, s",
+        "Predict, ms",
+        "Speed-up over XGBoost",
+    )
+    for case in _runnable(cases):
+        ours, *peers = results = _medians(case, libraries, passes)
+        print_row(
+            case.name,
+            case.depth,
+            " / ".join(f"{own['fit']:.3g}" for own in results),
+            f"**{min(peer['fit'] for peer in peers) / ours['fit']:.2f}x**",
+            " / ".join(f"{own['loss']:.4f}" for own in results),
+            f"{ours['first']:.1f}",
+            " / ".join(f"{own['predict'] * 1e3:.3g}" for own in results[:2]),
+            f"**{peers[0]['predict'] / ours['predict']:.1f}x**",
+        )
+
+
+def train(passes: int) -> None:
+    cases = [
+        SMALL,
+        Case("100000x28", repeats=5),
+        Case("1000000x28"),
+        Case("50000x200"),
+        Case("fremtpl2", repeats=3),
+    ]
+    _compare(cases, LIBRARIES, passes)
+
+
+def deep(passes: int) -> None:
+    _compare(
+        [Case("5000x20", depth=20, repeats=3), Case("1000000x28", depth=12)], LIBRARIES[:2], passes
+    )
+
+
+def multiclass(passes: int) -> None:
+    _compare(MULTICLASS, LIBRARIES, passes)
+
+
+def strategies(passes: int) -> None:
+    options = {
+        "a tree per class": {},
+        "vector leaves": {"multi_strategy": "multi_output_tree"},
+        "full Hessian": {"curvature": "full"},
+    }
+    print_header("Data", "Goal", "Strategy", "Rounds", "Test loss", "Fit, s")
+    for case in _runnable(MULTICLASS):
+        goal = min(own["loss"] for own in _medians(case._replace(repeats=1), LIBRARIES[1:], 1))
+        for name, params in options.items():
+            found = in_own_process(measure.time_to_loss, case._replace(rounds=2000), params, goal)
+            print_row(case.name, goal, name, found["rounds"], found["loss"], found["fit"])
+
+
+def startup(passes: int) -> None:
+    print_header("Numba's cache", "Import, s", "First model, s")
+    with tempfile.TemporaryDirectory() as cache:
+        for state in ["empty"] + ["filled"] * passes:
+            found = in_own_process(measure.first_model, SMALL, env={"NUMBA_CACHE_DIR": cache})
+            print_row(state, f"{found['import']:.2f}", f"{found['first']:.2f}")
+
+
+def memory(passes: int) -> None:
+    print_header("Library", "Input, MB", "Peak beyond it, MB", "First fit, s")
+    for library in LIBRARIES:
+        found = in_own_process(measure.peak_memory, Case("10000000x28", rounds=20), library)
+        print_row(library, round(found["input"] / 1e6), round(found["extra"] / 1e6), found["first"])
+
+
+SUITES = {suite.__name__: suite for suite in (train, deep, multiclass, strategies, startup, memory)}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suite", nargs="?", default="train", choices=[*SUITES, "all"])
+    parser.add_argument("--passes", type=int, default=3, help="processes per library and case")
+    arguments = parser.parse_args()
+    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numba", "lightgbm"))
+    print(
+        f"Python {platform.python_version()}, {versions}; {os.cpu_count()} cores, {platform.machine()}"
+    )
+    for name in SUITES if arguments.suite == "all" else [arguments.suite]:
+        SUITES[name](arguments.passes)

@@ -1,0 +1,1 @@
+"""Working with a loss outside `train`: checking it, and lending it to other libraries."""

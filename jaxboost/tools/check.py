@@ -1,0 +1,141 @@
+"""`check`: will this loss train, and if not, why?"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+from jaxtyping import Float
+
+from jaxboost.boosting import start
+from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.boosting.problem import diagonal
+from jaxboost.boosting.trust_region import IS_ROUGH, RADIUS, TrustRegion
+from jaxboost.data.targets import Targets
+from jaxboost.objectives.bound import precision_for
+from jaxboost.objectives.names import resolve_objective
+from jaxboost.objectives.objective import Objective, RowFunction
+from jaxboost.tools import findings
+from jaxboost.tools.binding import bind
+from jaxboost.tools.report import ERROR, Curves, Finding, Report
+from jaxboost.tools.slices import Slices, choose_rows, take_slices
+
+# In typical steps from the intercept. None is round, so that none falls on a kink by chance.
+_DISTANCES = np.outer(np.geomspace(0.0173, 24.7, 24), [1, -1]).ravel()
+_FAR = np.array([-1e3, -1e6, -1e9, 1e3, 1e6, 1e9])
+_PLOTTED = np.linspace(-3, 3, 121)
+_FINITE_DIFFERENCE = 1e-5
+
+
+def check(
+    objective: Objective | RowFunction | str,
+    y: ArrayLike,
+    *,
+    sample_weight: ArrayLike | None = None,
+    extras: Mapping[str, ArrayLike] | None = None,
+    group: Any = None,
+    base_margin: ArrayLike | None = None,
+    **options: Any,
+) -> Report:
+    """Probe a loss on these labels for wrong derivatives, NaN, flat regions and unboundedness.
+
+    All rows are tried at the intercept, and up to 32 with a wide range of labels are followed
+    away from it, one output at a time.
+
+    Args:
+        objective: A loss function, an `Objective` or one of XGBoost's names.
+        y: Labels. This and the next four arguments are as for `Dataset`.
+        sample_weight: A weight per row.
+        extras: Further arrays with one entry per row.
+        group: An id per row.
+        base_margin: An offset per row and output.
+        **options: `n_outputs` or `curvature`, as for `train`.
+    """
+    data = Targets(
+        y, sample_weight=sample_weight, extras=extras, group=group, base_margin=base_margin
+    )
+    objective, dtype = resolve_objective(objective, options, data.y), precision_for(data)
+    try:
+        with jax.enable_x64(dtype == np.float64):
+            intercept, scale, is_rough = _at_intercept(objective, data, dtype)
+    except (FloatingPointError, TypeError, ValueError) as error:
+        return Report(
+            (
+                Finding(
+                    ERROR,
+                    "not finite" if isinstance(error, FloatingPointError) else "refused",
+                    str(error),
+                ),
+            )
+        )
+    evidence, curves = _gather(objective, data, intercept, scale, dtype)
+    with np.errstate(all="ignore"):
+        found = (
+            *findings.wrong_derivatives(
+                evidence, objective.curvature in (None, "diagonal", "full")
+            ),
+            *findings.non_finite(evidence),
+            *findings.flat_regions(evidence),
+            *findings.unbounded_rows(evidence),
+            *findings.curvature_notes(evidence, is_rough),
+        )
+    return Report(found, intercept, curves)
+
+
+def _at_intercept(
+    objective: Objective, data: Targets, dtype: np.dtype
+) -> tuple[np.ndarray, np.ndarray, bool]:
+    """The intercept, each output's typical step, and whether the loss is rough."""
+    problem = bind(objective, data, dtype)
+    intercept = start.choose_intercept(problem, data, objective.n_outputs, None)
+    margins = start.constant_margins(intercept, data)
+    value, g, h, _ = jax.jit(problem.expand)(margins)
+    if not (np.isfinite(value).all() and np.isfinite(g).all()):
+        raise explain_failure(problem, jnp.asarray(margins), "round 0", False)
+    memory = start.first_memory(TrustRegion(None), problem, margins)
+    radius, is_rough = memory[:, RADIUS].astype(np.float64), bool(memory[0, IS_ROUGH])
+    with np.errstate(all="ignore"):
+        newton = np.abs(g).sum(axis=1) / np.abs(diagonal(h)).sum(axis=1)
+    scale = radius if is_rough else np.fmin(radius, newton)
+    return intercept, np.where((scale > 0) & (scale < 1e15), scale, 1), is_rough
+
+
+def _gather(
+    objective: Objective,
+    data: Targets,
+    intercept: np.ndarray,
+    scale: Float[np.ndarray, " outputs"],
+    dtype: np.dtype,
+) -> tuple[findings.Evidence, Curves]:
+    rows = choose_rows(data, objective.coupling)
+    few = data.subset(rows)
+    margins = start.constant_margins(intercept.astype(np.float64), few)[:, : len(rows)]
+
+    def around(distances: np.ndarray) -> np.ndarray:
+        return margins[..., None] + scale[:, None, None] * distances
+
+    # Kinks tend to lie at 0 and at the label, which is tried only if it is a plausible margin.
+    label = np.broadcast_to(
+        few.y.T if few.y.shape[1:] in ((), intercept.shape) else 0, margins.shape
+    )
+    special = np.stack([np.zeros_like(margins), label], axis=2)
+    special = np.where(
+        np.abs(special - margins[..., None]) <= scale[:, None, None] * _DISTANCES.max(),
+        special,
+        around(_DISTANCES[:2]),
+    )
+    points = np.concatenate([special, around(_DISTANCES)], axis=2)
+    step = _FINITE_DIFFERENCE * np.broadcast_to(scale[:, None, None], points.shape)
+    grids = [points, points - step, points + step, around(_FAR), around(_PLOTTED)]
+    slices = take_slices(
+        objective, few, margins, np.concatenate(grids, axis=2), np.dtype(np.float64)
+    )
+    ends = np.cumsum([grid.shape[2] for grid in grids])[:-1]
+    at, below, above, far, plotted = map(
+        Slices._make, zip(*(np.split(own, ends, axis=2) for own in slices), strict=True)
+    )
+    working = at if dtype == np.float64 else take_slices(objective, few, margins, points, dtype)
+    evidence = findings.Evidence(rows, few.y, points, step, at, below, above, working, far.value)
+    return evidence, Curves(few.y, grids[-1], plotted)
