@@ -1,8 +1,7 @@
-"""The compiled programs that `train` runs: the start, and a chunk of rounds."""
+"""The program that `train` runs over and over: a chunk of rounds."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,34 +15,12 @@ from jaxboost.boosting.step import Method, Round, State, step
 from jaxboost.data.bins import Bins
 from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.trees.grow import node_capacity
-from jaxboost.trees.kernels import compiler_options
 
 _MAX_ROUNDS = 128
 _MAX_NODES = 1 << 18
 _MAX_KEPT_MARGINS = 1 << 21
-_CACHED_PROGRAMS = 64
-_MOST_SERIAL_MARGINS = 1 << 15
 
 Carried = tuple[State, tuple[Margins, ...]]  # with the margins of the evaluation sets
-
-
-@functools.lru_cache(maxsize=_CACHED_PROGRAMS)
-def _jitted(
-    function: Callable[..., Any], static: Any, is_small: bool, donates: bool
-) -> Callable[..., Any]:
-    # JAX keeps compiled code for as long as the function lives, so each entry has its own.
-    own, options = functools.partial(function), compiler_options(is_small)
-    return jax.jit(own, static_argnums=0, donate_argnums=(1,) * donates, compiler_options=options)
-
-
-def run_compiled(
-    function: Callable[..., Any], static: Any, *arguments: Any, size: int, donates: bool = False
-) -> Any:
-    """`function(static, *arguments)`, compiled once for equal `static`s.
-
-    `size` is the number of margins. If it `donates`, the first argument is consumed.
-    """
-    return _jitted(function, static, size <= _MOST_SERIAL_MARGINS, donates)(static, *arguments)
 
 
 class Schedule(NamedTuple):

@@ -10,7 +10,8 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxboost.boosting import inputs, start
-from jaxboost.boosting.chunks import Records, Schedule, Watched, run_chunk, run_compiled
+from jaxboost.boosting.chunks import Records, Schedule, Watched, run_chunk
+from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.evaluation import Scorer
 from jaxboost.boosting.inputs import TRAIN, UPDATE
@@ -86,7 +87,10 @@ class Fit:
             (settings_of(params, dtype), *rows)
         )
         self.watched = tuple(
-            Watched(data.bins if own.X is data.X else bin_features(own.X, data.cuts), own_rows)
+            Watched(
+                data.bins if own.X is data.X else bin_features(own.X, data.cuts, for_growth=False),
+                own_rows,
+            )
             for own, own_rows in zip(sets[1:], watched_rows, strict=True)
         )
 
@@ -112,7 +116,7 @@ class Fit:
 
     def _first_contents(self, objective: Objective, params: Params, method: Method) -> Contents:
         """The model before this fit's first round. Its memory is empty unless that can be reused."""
-        data, dtype = self.data, self.rows.weight.dtype
+        data, dtype = self.data, self.rows.dtype
         first_params = bound.first_params(objective, dtype)
         frozen = [
             *method.loss.units,

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxboost.boosting.line_search import best_multiples
-from jaxboost.boosting.problem import Margins, PerRow, Problem, inside_loop, map_first_axis
+from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis, not_before
 from jaxboost.trees.gain import Penalties
 
 Values = Float[Array, "outputs nodes"]
@@ -122,7 +122,7 @@ def halve_harmful(
         tried = materialised(
             jnp.where(last.harmful & (last.halvings >= 0), last.values * factor, last.values)
         )
-        here = proposal._replace(margins=inside_loop(proposal.margins, tried))
+        here = proposal._replace(margins=not_before(tried, proposal.margins))
         losses = here.losses_after(tried)
         leaves, n_nodes = (proposal.leaves[0], values.shape[1]) if by_leaf else (None, 1)
         change, loss = problem.sum_by_leaf((here.changes(losses), losses), leaves, n_nodes)

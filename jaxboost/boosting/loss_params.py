@@ -39,7 +39,7 @@ class ParamsRule:
 
 
 def _whole_set(rows: Rows, margins: Any, n_rows: int) -> tuple[Any, ...]:
-    columns = {SAMPLE_WEIGHT: rows.weight, **rows.extras}
+    columns = {SAMPLE_WEIGHT: rows.weight.astype(rows.dtype), **rows.extras}
     return (
         margins[:, :n_rows],
         rows.y[:n_rows],
@@ -51,7 +51,7 @@ def params_rule(
     objective: Objective, data: Targets, rows: Rows
 ) -> tuple[ParamsRule | None, OptimiserState]:
     """The frozen rule and its first state."""
-    template, update, dtype = objective.params, objective.params_update, rows.weight.dtype
+    template, update, dtype = objective.params, objective.params_update, rows.dtype
     if template is None:
         return None, ()
     params = first_params(objective, dtype)

@@ -6,6 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+_QUIET_SECONDS = 0.5
+
 Scores = dict[str, dict[str, float]]
 
 
@@ -59,7 +61,7 @@ class ProgressBar:
         if verbose or (verbose is None and is_watched):
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(total=n_rounds, unit="round", delay=0 if verbose else 0.5)
+            self._bar = tqdm(total=n_rounds, unit="round", delay=0 if verbose else _QUIET_SECONDS)
 
     def advance(self, n_rounds: int, scores: Scores) -> None:
         if self._bar is not None:

@@ -1,6 +1,6 @@
 """A bound loss, with exact sums over its rows."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,8 @@ from jaxboost.trees.kernels.layout import Kernels
 
 PerRow = Float[Array, " rows"]
 Curvature = Float[Array, "outputs *outputs_and_rows"]  # diagonals or matrices
+
+Value = TypeVar("Value")
 
 _NEARLY_ZERO = 1e-30
 
@@ -37,7 +39,7 @@ class Problem(NamedTuple):
 
     def weighted(self, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes rows"]:
         weight = jnp.broadcast_to(self.rows.weight, terms.shape)
-        return jnp.where(weight > 0, terms * weight, 0)
+        return jnp.where(weight > 0, terms * weight.astype(terms.dtype), 0)
 
     def losses(self, margins: Margins) -> PerRow:
         return self.weighted(self.expand(margins).value)
@@ -83,9 +85,9 @@ def shifted(margins: Margins, output: Int32[Array, ""], shift: Array) -> Margins
     return margins + jnp.where(is_output, jnp.broadcast_to(shift, margins.shape), 0)
 
 
-def inside_loop(margins: Margins, loop_state: Array) -> Margins:
-    """The same margins, tied to a loop that seldom runs so that XLA cannot do its work ahead of it."""
-    return jax.lax.optimization_barrier((margins, loop_state))[0]
+def not_before(event: Array, value: Value) -> Value:
+    """The same value, but XLA will not share its work or hoist it out of a loop over `event`."""
+    return jax.lax.optimization_barrier((value, event))[0]
 
 
 def map_first_axis(function: Any, arguments: Any) -> Any:

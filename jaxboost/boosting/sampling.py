@@ -34,7 +34,9 @@ def sample_rows(
     key: Key, fraction: Float[Array, ""], units: Integer[Array, " rows"]
 ) -> Bool[Array, " rows"]:
     """Keep each unit independently. A unit is a row, or a group of them."""
-    draws = fold_in(key, _ROWS, units) >> 8
+    # With the key mixed in first, XLA finds no array of hashes to keep from round to round.
+    key = fold_in(key, _ROWS)
+    draws = _mix(_mix(units.astype(jnp.uint32) + key) ^ _mix(key)) >> 8
     return draws.astype(jnp.int32) < jnp.ceil(fraction * 2**24).astype(jnp.int32)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from jaxboost.boosting.chunks import run_compiled
+from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.problem import Margins, Problem, diagonal
 from jaxboost.boosting.updates import Memory, Update
 from jaxboost.data import arrays
@@ -80,7 +80,7 @@ def find_intercept(
     problem: Problem, data: Targets, n_outputs: int
 ) -> tuple[Float[np.ndarray, " outputs"], bool]:
     """The constant that minimises the loss, and whether the loss is unbounded below."""
-    dtype = problem.rows.weight.dtype
+    dtype = problem.rows.dtype
     with np.errstate(over="ignore"):
         guesses = _guesses(data, n_outputs, problem.is_separable).astype(dtype)
     offset = constant_margins(np.zeros(n_outputs, dtype), data)
@@ -105,7 +105,7 @@ def choose_intercept(
         raise ValueError(
             f"base_score must be a finite margin, or one for each of {n_outputs} outputs, not {base_score!r}"
         )
-    return np.broadcast_to(score, n_outputs).astype(problem.rows.weight.dtype)
+    return np.broadcast_to(score, n_outputs).astype(problem.rows.dtype)
 
 
 def _init(static: tuple[Update, _Static], rows: Rows, params: Params, margins: Margins) -> Memory:

@@ -19,7 +19,7 @@ from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
 from jaxboost.objectives.bound import precision_for
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
-from jaxboost.objectives.objective import PARAMS, Objective, RowFunction
+from jaxboost.objectives.objective import GROUP, PARAMS, Objective, RowFunction
 from jaxboost.objectives.screening import check_keywords
 
 _NAMED_ARGUMENTS = (
@@ -102,7 +102,7 @@ def train(
     objective = inputs.suited_to_update(objective, parsed)
     metrics = objective.metrics if metrics is None and eval_sets else metrics
     named_metrics, watched = resolve_metrics(metrics, parsed.early_stopping_metric)
-    offered = [*data.extras, *(objective.hyper or {}), PARAMS]
+    offered = [*data.extras, *(objective.hyper or {}), PARAMS, GROUP]
     check_keywords(
         objective,
         data,
@@ -155,8 +155,8 @@ def _run(
                 if stopping:
                     stopping.observe(progress)
                     reason = reason if stopping.rounds_left else "early_stopping"
-                if any([callback(progress) for callback in callbacks]):
-                    reason = "callback"
+                for callback in callbacks:
+                    reason = "callback" if callback(progress) else reason
             bar.advance(len(scores), scores[-1])
     except KeyboardInterrupt:
         if not batches:

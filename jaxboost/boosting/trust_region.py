@@ -1,6 +1,7 @@
 """`update="auto"`: Newton steps kept safe by the true loss. `docs/updates.md` gives the reasons."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,8 +15,8 @@ from jaxboost.boosting.problem import (
     Margins,
     Problem,
     diagonal,
-    inside_loop,
     map_first_axis,
+    not_before,
     shifted,
     with_diagonal,
 )
@@ -23,6 +24,8 @@ from jaxboost.boosting.survey import survey
 from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
 
 PerOutput = Float[Array, " outputs"]
+# Gives the safe gradient and curvature, for a pass over the rows that follows its argument.
+Terms = Callable[[Array], tuple[Margins, Curvature]]
 
 # The fields of the memory. AGE adds up the learning rates since UNIT and EMPHASIS were measured,
 # and LOSS is the total after the last round; like IS_ROUGH, they are the same for every output.
@@ -31,6 +34,7 @@ RADIUS, REACH, UNIT, EMPHASIS, IS_ROUGH, AGE, LOSS = range(7)
 _CAUTION = 7.0  # brings the penalty unit of log loss to about 1, which is XGBoost's
 _MAX_UNIT_SHARE = 1 / 64  # of all curvature, so that a few steep rows cannot forbid every split
 _MAX_AGE = 0.45
+_MEASURED_ROWS = 1 << 21
 _LEAST_RELATIVE_GAIN = 1e-6
 _SEARCH_TRIALS = 3
 _LEAST_RADIUS = 1e-9  # as a share of the reach
@@ -83,34 +87,48 @@ class TrustRegion:
         return g, with_diagonal(h, jnp.maximum(diagonal(h), jnp.abs(g) * (1 / radius)[:, None]))
 
     def scales(
-        self, problem: Problem, memory: Memory, g: Margins, curvature: Margins
+        self, problem: Problem, memory: Memory, terms: Terms, stride: int = 1
     ) -> tuple[PerOutput, PerOutput]:
         """The penalty unit, and the emphasis that gives outputs an equal say in a shared tree.
 
-        The unit is the curvature of a typical row among those that are yet to be fitted.
+        The unit is the curvature of a typical row among those that are yet to be fitted. The
+        problem holds every `stride`th row.
         """
-        size, rows = jnp.abs(g), problem.rows
-        mass, total = problem.total(problem.weighted(size), problem.weighted(curvature))
-        cautious = curvature + size * ((0 if self.is_rough else _CAUTION) / memory[:, REACH, None])
-        typical = problem.total(problem.weighted(size * (1 / mass)[:, None] * cautious))[0]
-        ceiling = total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
+        (g, curvature), rows = terms(memory), problem.rows
+        mass, total = problem.total(
+            problem.weighted(jnp.abs(g)), problem.weighted(diagonal(curvature))
+        )
+        g, curvature = terms(mass)
+        cautious = diagonal(curvature) + jnp.abs(g) * (
+            (0 if self.is_rough else _CAUTION) / memory[:, REACH, None]
+        )
+        typical = problem.total(problem.weighted(jnp.abs(g) * (1 / mass)[:, None] * cautious))[0]
+        ceiling = stride * total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
         at_stake = mass * (mass / total)
         emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
         return jnp.fmin(rows.row_weight * typical, ceiling), emphasis
 
-    def _remeasured(self, problem: Problem, margins: Margins, memory: Memory) -> Memory:
-        def measure(memory: Memory) -> Memory:
-            g, curvature = self.quadratic(problem, inside_loop(margins, memory), memory[:, RADIUS])
-            unit, emphasis = self.scales(problem, memory, g, diagonal(curvature))
-            return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
-
-        # This loop runs once or not at all. In a conditional, XLA would use only one core.
-        return lax.while_loop(lambda memory: memory[0, AGE] > _MAX_AGE, measure, memory)
-
     def target(
         self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
     ) -> Target:
-        memory = self._remeasured(problem, margins, memory)
+        radius = memory[:, RADIUS]
+        quadratic = self.quadratic(problem, margins, radius)
+        stride = 1 + margins.shape[1] // _MEASURED_ROWS if problem.is_separable else 1
+
+        def measure(memory: Memory) -> Memory:
+            def terms(after: Array) -> tuple[Margins, Curvature]:
+                # What one fused pass can compute is better computed again than kept in memory.
+                if len(margins) == 1 and problem.is_separable and not self.is_rough:
+                    return self.quadratic(sample, not_before(after, margins)[:, ::stride], radius)
+                g, curvature = not_before(after, quadratic)
+                return g[..., ::stride], curvature[..., ::stride]
+
+            sample = problem._replace(rows=not_before(memory, problem.rows)).thinned(stride)
+            unit, emphasis = self.scales(sample, memory, terms, stride)
+            return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
+
+        # This loop runs once or not at all. In a conditional, XLA would use only one core.
+        memory = lax.while_loop(lambda memory: memory[0, AGE] > _MAX_AGE, measure, memory)
         plain, unit = xgboost_penalties(settings, len(margins)), memory[:, UNIT]
         penalties = plain._replace(
             l2=plain.l2 * unit,
@@ -119,10 +137,7 @@ class TrustRegion:
             min_gain=jnp.full_like(unit, settings.gamma),
             min_relative_gain=jnp.full_like(unit, _LEAST_RELATIVE_GAIN),
         )
-        notes = {"radius": memory[:, RADIUS], "penalty_unit": unit}
-        return Target(
-            *self.quadratic(problem, margins, memory[:, RADIUS]), None, penalties, memory, notes
-        )
+        return Target(*quadratic, None, penalties, memory, {"radius": radius, "penalty_unit": unit})
 
     def _steps(self, proposal: Proposal) -> Values:
         if self.line_search or not self.is_rough:

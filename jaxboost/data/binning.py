@@ -102,17 +102,18 @@ def cuts_for(X: np.ndarray, cuts: Cuts) -> Cuts:
         return cuts._replace(values=cuts.values.astype(dtype))
 
 
-def bin_features(X: Real[np.ndarray, "rows features"], cuts: Cuts) -> Bins:
+def bin_features(X: Real[np.ndarray, "rows features"], cuts: Cuts, for_growth: bool = True) -> Bins:
     """Bin a table. Rows of padding follow the real ones."""
     n_rows, n_features = X.shape
     cuts, features = cuts_for(X, cuts), np.arange(n_features)
-    by_row = aligned_zeros((padded_size(n_rows), n_features), np.uint8)
-    by_feature = aligned_zeros(by_row.shape[::-1], np.uint8)
+    by_feature = aligned_zeros((n_features, padded_size(n_rows)), np.uint8)
+    by_row = aligned_zeros((by_feature.shape[1] * for_growth, n_features), np.uint8)
     step = BLOCK * max(1, _CELLS_PER_TASK // (BLOCK * n_features))
 
     def bin_rows(start: int) -> None:
         bin_into(X[start : start + step], features, cuts, by_feature, start)
-        by_row[start : start + step] = by_feature[:, start : start + step].T
+        if for_growth:
+            by_row[start : start + step] = by_feature[:, start : start + step].T
 
     map_on_cores(bin_rows, range(0, n_rows, step), work=2 * X.size)
     return arrange(by_row, by_feature, cuts.n_bins, cuts.has_missing)

@@ -18,7 +18,7 @@ FIRST_CELL, END_CELL, MISSING_CELL = range(3)
 class Bins(NamedTuple):
     """Every value's bin, in both orders, and where each bin lies in a histogram."""
 
-    by_row: UInt8[Array, "rows features"]
+    by_row: UInt8[Array, "rows features"]  # only histograms read this; else it may have no rows
     by_feature: UInt8[Array, "features rows"]
     features: Int32[Array, "3 features"]
     cell_feature: Int32[Array, " cells"]
@@ -27,11 +27,11 @@ class Bins(NamedTuple):
 
     @property
     def n_rows(self) -> int:
-        return self.by_row.shape[0]
+        return self.by_feature.shape[1]
 
     @property
     def n_features(self) -> int:
-        return self.by_row.shape[1]
+        return self.by_feature.shape[0]
 
     @property
     def n_cells(self) -> int:
@@ -40,7 +40,7 @@ class Bins(NamedTuple):
 
 def padded_size(size: int, least_multiple: int = BLOCK) -> int:
     """Round up by at most a sixteenth, or to a multiple, so that similar sizes share compiled code."""
-    multiple = max(least_multiple, 1 << max(size.bit_length() - 5, 0))
+    multiple = max(least_multiple, 1 << min(max(size.bit_length() - 5, 0), 16))
     return -(-size // multiple) * multiple
 
 

@@ -110,8 +110,8 @@ def find_cuts(
     if weight is not None:
         weight = weight[kept]
         weight = weight if np.ptp(weight) > 0 else None
-    # The copies of all threads together stay within half of the table.
-    width = int(np.clip(n_features // (2 * core_count()), 1, _COPIED_FEATURES))
+    # The copies of all threads together stay within a quarter of the table.
+    width = int(np.clip(n_features // (4 * core_count()), 1, _COPIED_FEATURES))
     step = _CELLS_PER_COPY // width
 
     def group_cuts(first: int) -> list[tuple[np.ndarray, bool]]:

@@ -26,12 +26,17 @@ class Rows(NamedTuple):
     """What the loss sees of a data set. Padding has weight 0."""
 
     y: Real[Array, "rows *label"]
-    weight: Float[Array, " rows"]  # 1 or 0 if rows are coupled, since the loss then weighs them
+    weight: Real[Array, " rows"]  # bytes of 1 or 0 if there are none, or the loss weighs the rows
     extras: Mapping[str, Array]
     hyper: Mapping[str, Array]
     groups: Groups | None
     total_weight: Float[Array, ""]
     row_weight: Float[Array, ""]  # what counts as one row: 1, or the mean weight if that is less
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The precision of training."""
+        return self.total_weight.dtype
 
     @property
     def loss_divisor(self) -> Any:
@@ -157,17 +162,18 @@ def make_rows(
     extras = {
         name: padded(data.extras[name], [peer.extras[name] for peer in peers]) for name in names
     }
-    weights = arrays.for_device(
-        np.broadcast_to(1, len(data)) if weight is None else weight, n_rows, dtype
-    )
+    if weight is None:
+        weights = (np.arange(n_rows, dtype=np.int32) < len(data)).view(np.uint8)
+    else:
+        weights = arrays.for_device(weight, n_rows, dtype)
     if objective.coupling != "row":
         if keywords_taken(objective.loss, [SAMPLE_WEIGHT], 2):
-            extras[SAMPLE_WEIGHT] = weights
+            extras[SAMPLE_WEIGHT] = weights.astype(dtype)
         elif weight is not None:
             raise ValueError(
                 "a loss that couples rows must weigh them itself: it needs a `sample_weight` argument"
             )
-        groups, weights = _groups(objective, data, n_rows), (weights > 0).astype(dtype)
+        groups, weights = _groups(objective, data, n_rows), (weights > 0).view(np.uint8)
     total = weights.sum(dtype=np.float64)
     if not 0 < total < np.finfo(np.float32).max:
         raise ValueError("sample_weight is too large or too small for float32; rescale it")
@@ -187,7 +193,7 @@ def first_params(objective: Objective, dtype: np.dtype) -> Float[np.ndarray, " p
 
 
 def trace_group(objective: Objective, rows: Rows, members: np.ndarray) -> Traced:
-    margins = np.zeros((objective.n_outputs, len(members)), rows.weight.dtype)
+    margins = np.zeros((objective.n_outputs, len(members)), rows.dtype)
     inputs = group_inputs(rows, members, np.ones(len(members), bool))
     return trace_expansion(objective, margins, *inputs, first_params(objective, margins.dtype))
 
@@ -203,7 +209,7 @@ def freeze(objective: Objective, rows: Rows) -> FrozenLoss:
         )
     y, extras = jax.tree.map(lambda column: np.asarray(column[0]), (rows.y, rows.extras))
     margins, params = (
-        np.zeros(objective.n_outputs, rows.weight.dtype),
-        first_params(objective, rows.weight.dtype),
+        np.zeros(objective.n_outputs, rows.dtype),
+        first_params(objective, rows.dtype),
     )
     return FrozenLoss((trace_expansion(objective, margins, y, {**rows.hyper, **extras}, params),))

@@ -10,7 +10,7 @@ from jax.experimental import checkify
 
 from jaxboost.data.targets import Targets
 from jaxboost.objectives.bound import FrozenLoss, Rows, first_params, group_inputs, trace_group
-from jaxboost.objectives.objective import PARAMS, RESERVED_KEYWORDS, Objective
+from jaxboost.objectives.objective import GROUP, PARAMS, RESERVED_KEYWORDS, Objective
 from jaxboost.objectives.tracing import Traced
 
 
@@ -25,8 +25,9 @@ def check_keywords(
         raise ValueError(
             f"{min(reserved)!r} has a meaning of its own; give the extra or hyper entry another name"
         )
+    offered |= {GROUP} if data.group is not None and objective.coupling != "group" else set()
     offered |= set() if objective.params is None else {PARAMS}
-    if unused := offered.difference(objective.names_taken(offered), taken_elsewhere):
+    if unused := offered.difference(objective.names_taken(offered - {GROUP}), taken_elsewhere):
         raise ValueError(
             f"nothing takes {min(unused)!r}: name it in the signature of the loss, the link or a metric"
         )
@@ -69,7 +70,7 @@ def _check_indices(objective: Objective, unit: Traced, data: Targets, rows: Rows
 def _evaluate_row(
     objective: Objective, unit: Traced, rows: Rows, row: int, checks_indices: bool
 ) -> Any:
-    dtype = rows.weight.dtype
+    dtype = rows.dtype
     keywords = {**rows.hyper, **{name: own[row] for name, own in rows.extras.items()}}
     arguments = (
         np.zeros(objective.n_outputs, dtype),
@@ -110,7 +111,7 @@ def _check_mask(objective: Objective, loss: FrozenLoss, rows: Rows) -> None:
     padded = sizes[sizes < masks.shape[1]]
     if not padded.size:
         return
-    size, dtype = np.sort(padded)[len(padded) // 2], rows.weight.dtype
+    size, dtype = np.sort(padded)[len(padded) // 2], rows.dtype
     margins = (
         np.random.default_rng(0)
         .uniform(0.5, 1.5, (objective.n_outputs, masks.shape[1]))

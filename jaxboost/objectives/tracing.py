@@ -4,6 +4,7 @@ Compiled code is keyed on what a function computes, not on the function object. 
 therefore takes effect, and a lambda that is written twice compiles once.
 """
 
+import functools
 import hashlib
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -11,6 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
+
+from jaxboost.objectives.wide_log1p import with_wide_log1p
 
 
 class Traced:
@@ -24,8 +27,12 @@ class Traced:
         self.indexes_by_data = not {"gather", "dynamic_slice"}.isdisjoint(parts)
         self.digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
+    @functools.cached_property
+    def _function(self) -> Callable[..., Any]:
+        return core.jaxpr_as_fun(with_wide_log1p(self.jaxpr))
+
     def __call__(self, *arguments: Any) -> Any:
-        results = core.jaxpr_as_fun(self.jaxpr)(*jax.tree.leaves(arguments))
+        results = self._function(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.result_shapes), results)
 
     def __hash__(self) -> int:

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxboost.boosting import start
-from jaxboost.boosting.chunks import run_compiled
+from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.loss_params import params_rule
 from jaxboost.boosting.problem import Margins, Problem, diagonal
@@ -52,7 +52,7 @@ def _next_round(
     stretch = (
         jnp.sqrt(stretch) if update.is_rough else jnp.minimum(_TOLERATED_CURVATURE * stretch, 1)
     )
-    unit = update.scales(problem, own, g, h)[0][:, None]
+    unit = update.scales(problem, own, lambda _: (g, h))[0][:, None]
     unit = jnp.where(unit == 0, 1, unit)
     own = own.at[:, RADIUS].set(update.next_radius(own, stretch))
     return problem.weighted(g / unit), problem.weighted(h / unit), params, (own, *optimiser_state)

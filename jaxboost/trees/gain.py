@@ -58,7 +58,7 @@ def _pull(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerOutput:
 
 
 def _has_curvature(H: PerOutput, penalties: Penalties) -> Bool[Array, "width *nodes"]:
-    return (H > 0) & (H >= penalties.min_curvature)
+    return (H > 0) & (penalties.min_curvature <= H)
 
 
 def _diagonal_score(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerNode:

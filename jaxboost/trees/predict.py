@@ -11,13 +11,11 @@ from jaxtyping import Float, Int32, Int64, Real
 from jaxboost.data.binning import bin_into, cuts_for
 from jaxboost.data.bins import BLOCK, MAX_BINS
 from jaxboost.data.cuts import Cuts, pack_cuts
-from jaxboost.native import simd
 from jaxboost.native.compiler import kernel
 from jaxboost.native.host import aligned_zeros, core_count, map_on_cores
 from jaxboost.trees.forest import Forest
-from jaxboost.trees.kernels.traversal import MAX_SWEPT_NODES, sweep, walk
+from jaxboost.trees.kernels.traversal import route_block
 
-_FEWEST_SWEPT_ROWS = 16
 _CELLS_PER_BATCH = 1 << 19
 _PITCH_PADDING = 64  # keeps the features of a row from competing for one set of the cache
 
@@ -86,11 +84,7 @@ def _add_leaves(
     for start in range(0, n_rows, BLOCK):
         count = min(BLOCK, n_rows - start)
         for tree in range(starts.size - 1):
-            own_routes = routes[starts[tree] : starts[tree + 1]]
-            if own_routes.shape[0] <= MAX_SWEPT_NODES and count >= _FEWEST_SWEPT_ROWS:
-                simd.store(leaves, 0, simd.cast(sweep(by_feature, start, own_routes), np.int32))
-            else:
-                walk(by_feature, start, own_routes, leaves[:count])
+            route_block(by_feature, start, count, routes[starts[tree] : starts[tree + 1]], leaves)
             for index in range(values.shape[0]):
                 output = ((first_tree + tree) * values.shape[0] + index) % margins.shape[0]
                 own_values, sums = values[index][starts[tree] :], margins[output][offset + start :]

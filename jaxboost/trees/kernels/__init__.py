@@ -33,8 +33,8 @@ def _cpu_kernels() -> Kernels:
     return portable
 
 
-def _on_cpu() -> bool:
-    device = jax.config.jax_default_device or jax.default_backend()
+def on_cpu() -> bool:
+    device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
 
 
@@ -43,15 +43,4 @@ def choose_kernels() -> Kernels:
     requested = os.environ.get("JAXBOOST_KERNELS") or "auto"
     if requested not in ("auto", "portable"):
         raise ValueError(f"JAXBOOST_KERNELS must be 'auto' or 'portable', not {requested!r}")
-    return _cpu_kernels() if requested == "auto" and _on_cpu() else portable
-
-
-def compiler_options(is_small: bool) -> dict[str, int | str]:
-    """Options for `jax.jit`, for a program whose passes over the rows are or are not brief."""
-    if not _on_cpu():
-        return {}
-    # Left alone, XLA uses half of a 512-bit vector unit, and wakes its threads for very little work.
-    options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
-    return (
-        options | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"} if is_small else options
-    )
+    return _cpu_kernels() if requested == "auto" and on_cpu() else portable

@@ -89,7 +89,7 @@ def _sides(
 
 
 def _child(bins: Bins, routes: Int32[Array, "rows columns"]) -> Int32[Array, " rows"]:
-    found = bins.by_row[jnp.arange(bins.n_rows), routes[:, FEATURE]].astype(jnp.int32)
+    found = bins.by_feature[routes[:, FEATURE], jnp.arange(bins.n_rows)].astype(jnp.int32)
     goes_right = (found > routes[:, BIN]) & (found != routes[:, MISSING_BIN])
     return routes[:, LEFT] + goes_right.astype(jnp.int32)
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from jaxboost.data.bins import BLOCK
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, team
 from jaxboost.trees.kernels.cpu.fixed_point import ROWS_PER_PART
 from jaxboost.trees.kernels.layout import LEFT
-from jaxboost.trees.kernels.traversal import MAX_SWEPT_NODES, sweep, walk
+from jaxboost.trees.kernels.traversal import route_block
 
 
 @ffi.task
@@ -21,10 +21,7 @@ def _find_part(frame: int, parts: int, part: int) -> int:
     routes = routes[:n_nodes]
     first, stop = team.share_of(leaves.size // BLOCK, part, parts)
     for start in range(first * BLOCK, stop * BLOCK, BLOCK):
-        if n_nodes <= MAX_SWEPT_NODES:
-            simd.store(leaves, start, simd.cast(sweep(by_feature, start, routes), np.int32))
-        else:
-            walk(by_feature, start, routes, leaves[start : start + BLOCK])
+        route_block(by_feature, start, np.int64(BLOCK), routes, leaves[start:])
     return 0
 
 

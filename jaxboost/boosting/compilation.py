@@ -1,0 +1,60 @@
+"""Compiling programs for XLA, and keeping a bounded number of them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+from jaxboost.trees.kernels import on_cpu
+
+_CACHED_PROGRAMS = 64
+_MOST_SERIAL_MARGINS = 1 << 15
+_MOST_ROOMY_MARGINS = 1 << 21
+
+Options = tuple[tuple[str, int | str], ...]
+
+
+@functools.cache
+def _is_known(option: tuple[str, int | str]) -> bool:
+    """XLA's options come and go, and these only tune speed and memory."""
+    try:
+        jax.jit(lambda: (), compiler_options=dict([option])).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def _cpu_options(n_margins: int) -> Options:
+    # Left alone, XLA uses half of a 512-bit vector unit, wakes its threads for very little work,
+    # and keeps arrays alive to save a little more.
+    options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+    if n_margins <= _MOST_SERIAL_MARGINS:
+        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
+    elif n_margins > _MOST_ROOMY_MARGINS:
+        options["xla_disable_hlo_passes"] = "while-loop-invariant-code-motion"
+        options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    return tuple(filter(_is_known, options.items()))
+
+
+@functools.lru_cache(maxsize=_CACHED_PROGRAMS)
+def _jitted(
+    function: Callable[..., Any], static: Any, options: Options, donates: bool
+) -> Callable[..., Any]:
+    # JAX keeps compiled code for as long as the function lives, so each entry has its own.
+    own = functools.partial(function)
+    return jax.jit(
+        own, static_argnums=0, donate_argnums=(1,) * donates, compiler_options=dict(options)
+    )
+
+
+def run_compiled(
+    function: Callable[..., Any], static: Any, *arguments: Any, size: int, donates: bool = False
+) -> Any:
+    """`function(static, *arguments)`, compiled once for equal `static`s.
+
+    `size` is the number of margins. If it `donates`, the first argument is consumed.
+    """
+    return _jitted(function, static, _cpu_options(size) if on_cpu() else (), donates)(
+        static, *arguments
+    )

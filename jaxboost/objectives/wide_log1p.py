@@ -1,0 +1,38 @@
+"""Sparing losses a slow `log1p` on older JAX, which is all that Python 3.11 gets.
+
+There, on a CPU, a loop that holds `log1p` is limited to 256-bit vectors and takes three times as
+long. Every form of log loss holds one. This file can go when JAX 0.12 is the oldest supported.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float32
+
+
+@jax.jit
+def log1p(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """The logarithm of 1 + x, corrected for the rounding of that sum."""
+    # The `where` keeps XLA from cancelling the two ones.
+    total = 1 + x
+    is_ordinary = (total > 0) & (total < jnp.inf)
+    excess = jnp.where(is_ordinary, total, 1) - 1
+    return jnp.log(total) + jnp.where(is_ordinary, (x - excess) / total, 0)
+
+
+def _rewritten(equation: Any) -> Any:
+    if equation.primitive is jax.lax.log1p_p and equation.outvars[0].aval.dtype == jnp.float32:
+        call = jax.make_jaxpr(log1p)(equation.invars[0].aval).eqns[0]
+        return call.replace(invars=equation.invars, outvars=equation.outvars)
+    inner = {
+        key: with_wide_log1p(own) for key, own in equation.params.items() if hasattr(own, "consts")
+    }
+    return equation.replace(params=equation.params | inner) if inner else equation
+
+
+def with_wide_log1p(closed: Any) -> Any:
+    """A closed jaxpr that computes the same, to rounding."""
+    if jax.__version_info__ >= (0, 12):
+        return closed
+    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=list(map(_rewritten, closed.jaxpr.eqns))))
