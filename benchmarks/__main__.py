@@ -1,4 +1,4 @@
-"""Time jaxboost beside XGBoost and LightGBM, each in its own process. Run nothing else meanwhile."""
+"""Time jaxboost beside XGBoost and LightGBM, each in its own process. Run nothing else."""
 
 import argparse
 import os
@@ -122,7 +122,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numba", "lightgbm"))
     print(
-        f"Python {platform.python_version()}, {versions}; {os.cpu_count()} cores, {platform.machine()}"
+        f"Python {platform.python_version()}, {versions}; {os.cpu_count()} cores, "
+        f"{platform.machine()}"
     )
     for name in SUITES if arguments.suite == "all" else [arguments.suite]:
         SUITES[name](arguments.passes)

@@ -1,4 +1,4 @@
-"""Real data sets, read from the folder that `JAXBOOST_DATA` names. `docs/benchmarks.md` lists them."""
+"""Real data, read from the folder that `JAXBOOST_DATA` names. `docs/benchmarks.md` lists it."""
 
 import os
 from pathlib import Path

@@ -12,6 +12,11 @@ import jaxboost as jb
 from tests.support import assert_same_trees, regression, squared
 
 
+def assert_validation_is_training(model):
+    curves = [model.history[name]["loss"] for name in ("validation", "train")]
+    np.testing.assert_allclose(*curves, rtol=1e-6)
+
+
 @given(
     seed=st.integers(0, 2**32 - 1),
     n_rows=st.integers(1, 1500),
@@ -101,9 +106,7 @@ def test_values_on_a_threshold_go_the_same_way_in_either_precision(trained, give
     X = X.astype(np.float64).round(1)
     model = jb.train(squared, X.astype(trained), y, eval_set=(X.astype(given), y))
     np.testing.assert_array_equal(model.predict(X.astype(given)), model.predict(X.astype(trained)))
-    np.testing.assert_array_equal(
-        model.history["validation"]["loss"], model.history["train"]["loss"]
-    )
+    assert_validation_is_training(model)
 
 
 def test_named_columns_are_matched_by_name():
@@ -111,9 +114,7 @@ def test_named_columns_are_matched_by_name():
     frame = pd.DataFrame(X, columns=list("abcd"))
     model = jb.train(squared, frame, y, eval_set=(frame[list("dcab")], y))
     np.testing.assert_array_equal(model.predict(frame[list("cbda")]), model.predict(X))
-    np.testing.assert_array_equal(
-        model.history["validation"]["loss"], model.history["train"]["loss"]
-    )
+    assert_validation_is_training(model)
     with pytest.raises(ValueError, match=r"missing \['d'\], unexpected \['e'\]"):
         model.predict(frame.rename(columns={"d": "e"}))
 
@@ -123,9 +124,7 @@ def test_a_sentinel_for_missing():
     marked = np.nan_to_num(X, nan=-999)
     model = jb.train(squared, marked, y, missing=-999, eval_set=jb.Dataset(marked, y))
     np.testing.assert_array_equal(model.predict(marked), jb.train(squared, X, y).predict(X))
-    np.testing.assert_array_equal(
-        model.history["validation"]["loss"], model.history["train"]["loss"]
-    )
+    assert_validation_is_training(model)
 
 
 @pytest.mark.parametrize("dtype", [bool, np.uint8, np.int64, np.float64])

@@ -27,7 +27,8 @@ FIT_ON_CORES = """
     from tests.support import classification, log_loss, regression
     data = classification(150_003, missing=0.05)
     jb.train(log_loss, *data, n_estimators=30, subsample=0.9).save(sys.argv[2] + "smooth")
-    jb.train(jb.objectives.cauchy(), *regression(100_003), n_estimators=10).save(sys.argv[2] + "rough")
+    data = regression(100_003)
+    jb.train(jb.objectives.cauchy(), *data, n_estimators=10).save(sys.argv[2] + "rough")
     data = classification(100_003, n_classes=3)
     jb.train(jb.objectives.softmax(3), *data, n_estimators=5).save(sys.argv[2] + "softmax")
 """

@@ -101,7 +101,7 @@ def test_focal_loss_descends_where_it_is_concave():
     objective = jb.objectives.focal(2)
     assert jb.derivatives(objective, [-4.0], [1])[1] < 0
     losses = jb.train(objective, constant(4), [1] * 4, base_score=-4).history["train"]["loss"]
-    assert losses[0] < 0.5 * jax.nn.sigmoid(4) ** 2 * jax.nn.softplus(4)
+    assert losses[0] < 0.5 * jax.nn.sigmoid(4.0) ** 2 * jax.nn.softplus(4.0)
     assert (np.diff(losses) < 0).all()
 
 
@@ -320,17 +320,23 @@ def test_bare_softmax(softmax):
         jb.train(softmax, X, y + 1, n_outputs=3)
 
 
-def test_an_edited_global_is_used():
-    offset, table = 1.0, np.array([0.0, 0.0])
+@pytest.mark.parametrize("n_outputs", [1, 2])
+def test_an_edited_global_is_used(n_outputs):
+    offset, table, entry = 1.0, np.array([0.0, 0.0]), np.array(0.0)
 
     def loss(pred, y):
-        return squared(pred, y + offset + jnp.sum(table))
+        return squared(pred, y + offset + jnp.sum(table) + entry).sum()
 
-    assert intercept(loss, [0.0]) == pytest.approx(1)
+    def found():
+        return intercept(loss, [0.0], n_outputs=n_outputs)
+
+    assert found() == pytest.approx(1)
     offset = 2.0
-    assert intercept(loss, [0.0]) == pytest.approx(2)
+    assert found() == pytest.approx(2)
     table[1] = 5
-    assert intercept(loss, [0.0]) == pytest.approx(7)
+    assert found() == pytest.approx(7)
+    entry[()] = 3
+    assert found() == pytest.approx(10)
 
 
 def test_a_lambda_model_loads_in_a_new_process(tmp_path):
@@ -344,7 +350,8 @@ def test_a_lambda_model_loads_in_a_new_process(tmp_path):
         with pytest.raises(ValueError, match="jb.load.path, objective="):
             jb.load(path).predict(X)
         whole = jb.load(path, jb.Objective(squared, inverse_link=lambda margin: 2 * margin))
-        np.save(sys.argv[1] + "/found", [jb.load(path).predict(X, output_margin=True), whole.predict(X)])
+        margins = jb.load(path).predict(X, output_margin=True)
+        np.save(sys.argv[1] + "/found", [margins, whole.predict(X)])
     """
     run_python(code, tmp_path)
     np.testing.assert_array_equal(

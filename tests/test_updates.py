@@ -175,7 +175,7 @@ def test_auto_halves_only_the_harmful_leaf():
 
 
 def test_one_enormous_count_does_not_stall_the_other_rows():
-    X, y = regression(500)
+    X = regression()[0]
     counts = np.random.default_rng(0).poisson(np.exp(X[:, 0])).astype(np.float32)
     counts[0] = 1e6
     rate = jb.train("count:poisson", X, counts, n_estimators=300).predict(X)

@@ -1,5 +1,6 @@
 """Finding out why a fit stopped being finite."""
 
+import jax
 import numpy as np
 
 from jaxboost.boosting.problem import Margins, Problem, diagonal
@@ -11,7 +12,7 @@ WHERE_TRAP = (
 
 
 def explain_failure(
-    problem: Problem, margins: Margins, when: str, has_stepped: bool
+    problem: Problem, margins: Margins | np.ndarray, when: str, has_stepped: bool
 ) -> FloatingPointError:
     """An error that names the first row whose margin, loss or derivatives are not finite."""
     weight, found, y = (
@@ -19,7 +20,7 @@ def explain_failure(
         np.asarray(margins),
         np.asarray(problem.rows.y),
     )
-    expansion = problem.expand(margins)
+    expansion = jax.jit(problem.expand)(margins)
     terms = {
         "margin": found,
         "loss": np.asarray(expansion.value)[None],
@@ -33,7 +34,7 @@ def explain_failure(
             continue
         row = int(np.argmax(bad))
         if has_stepped:
-            advice = "The step may have been too long: try update='auto', a lower learning_rate or max_delta_step."
+            advice = "The step may have been too long: try update='auto' or max_delta_step."
         elif name == "gradient" and np.isnan(term[:, row]).any():
             advice = WHERE_TRAP
         else:
@@ -50,6 +51,6 @@ def explain_failure(
     row = int(np.argmax(np.abs(terms["gradient"]).max(axis=0) * weight))
     return FloatingPointError(
         f"in {when}, a sum over rows is not finite; the steepest is row {row}, with gradient "
-        f"{terms['gradient'][:, row].squeeze()}. Rescale the loss, labels or weights, and check any "
-        "safeguard or params_update of your own."
+        f"{terms['gradient'][:, row].squeeze()}. Rescale the loss, labels or weights, and check "
+        "any safeguard or params_update of your own."
     )

@@ -99,7 +99,7 @@ class Fit:
         first_params = self.first.params[-1]
         if not self.first.memory:
             memory = start.first_memory(
-                method.update, method.problem(self.rows, first_params), margins[0]
+                method.update, method.problem(self.rows, jax.device_put(first_params)), margins[0]
             )
             self.first = self.first._replace(memory=(memory, *optimiser_state))
         method = dataclasses.replace(method, update=method.update.specialised(self.first.memory[0]))
@@ -115,7 +115,7 @@ class Fit:
         )
 
     def _first_contents(self, objective: Objective, params: Params, method: Method) -> Contents:
-        """The model before this fit's first round. Its memory is empty unless that can be reused."""
+        """The model before this fit's first round, with a memory only if that can be reused."""
         data, dtype = self.data, self.rows.dtype
         first_params = bound.first_params(objective, dtype)
         frozen = [
@@ -125,7 +125,7 @@ class Fit:
         memory_key = " ".join([params.update, *(own.digest for own in frozen)])
         width = objective.n_outputs if method.shares_trees else 1
         if self.init_model is None:
-            problem = method.problem(self.rows, first_params)
+            problem = method.problem(self.rows, jax.device_put(first_params))
             intercept = start.choose_intercept(
                 problem, data, objective.n_outputs, params.base_score
             )
@@ -148,7 +148,7 @@ class Fit:
         return Contents(
             forest=forest,
             intercept=intercept,
-            link=self.link and self.link.link,
+            link=self.link.link if self.link else None,
             params=past_params,
             params_template=objective.params,
             history=history,

@@ -28,7 +28,8 @@ def training_set(X: Any, y: Any, options: Mapping[str, Any]) -> Dataset:
         return Dataset(X, y, **given)
     if given or y is not None:
         raise ValueError(
-            f"X is a Dataset, so {next(iter(given), 'y')} must be given to the Dataset and not to train"
+            f"X is a Dataset, so {next(iter(given), 'y')} must be given to the Dataset and not to "
+            "train"
         )
     return X
 
@@ -80,7 +81,7 @@ def loss_weights(data: Dataset, scale_pos_weight: float) -> np.ndarray | None:
 
 
 def suited_to_update(objective: Objective, params: Params) -> Objective:
-    """The natural gradient takes the Fisher information, unless the user has a curvature of their own."""
+    """The natural gradient takes the Fisher information, unless the user supplies their own."""
     if params.update != "natural" or callable(objective.curvature):
         return objective
     if objective.curvature not in (None, "fisher"):
@@ -91,7 +92,7 @@ def suited_to_update(objective: Objective, params: Params) -> Objective:
 
 
 def _shares_trees(objective: Objective, params: Params, loss: FrozenLoss) -> bool:
-    """A matrix of curvatures needs leaves that hold all outputs; Fisher's can make do with its diagonal."""
+    """A matrix needs leaves that hold all outputs; Fisher's can make do with its diagonal."""
     uses_matrices = loss.has_matrices and params.update not in ("natural", "gradient")
     needs_sharing = uses_matrices and objective.curvature != "fisher"
     if needs_sharing and params.multi_strategy == "one_output_per_tree":

@@ -55,7 +55,7 @@ class Proposal(NamedTuple):
 
 
 def search_leaves(proposal: Proposal, penalised: bool, n_trials: int) -> Values:
-    """Each leaf's step, stretched to minimise the loss of its rows while other trees stand still."""
+    """Each leaf's step, stretched to minimise its rows' loss while other trees stand still."""
     problem, steps, penalties = proposal.problem, proposal.steps, proposal.penalties
     n_trees, n_nodes = len(proposal.leaves), steps.shape[1]
     l1, l2 = (penalty[:, None] * penalised for penalty in (penalties.l1, penalties.l2))

@@ -21,7 +21,7 @@ class Metric:
 
     Attributes:
         fn: `fn(pred, y)` takes NumPy arrays of all rows and returns a number. It also gets
-            `sample_weight`, `group`, extras, `hyper` entries and `params` if its signature names them.
+            `sample_weight`, `group`, extras, `hyper` entries and `params`, if it names them.
         maximize: Whether higher is better. Early stopping needs to know.
         on: Whether `pred` is the `"prediction"`, after the inverse link, or the `"margin"`.
         name: Its key in the history; the function's name by default.
@@ -119,6 +119,7 @@ def resolve_metrics(metrics: Any, watched: Any) -> tuple[dict[str, Metric], str]
         watched_name = add(watched, None)
     if watched_name != LOSS and resolved[watched_name].maximize is None:
         raise ValueError(
-            f"early stopping needs a direction for {watched_name!r}: use jb.Metric(fn, maximize=...)"
+            f"early stopping needs a direction for {watched_name!r}: use jb.Metric(fn, "
+            "maximize=...)"
         )
     return resolved, str(watched_name)

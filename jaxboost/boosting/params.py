@@ -130,7 +130,7 @@ def _refuse_ignored(params: Params, given: Collection[str]) -> None:
 
 
 def parse_params(given: Mapping[str, Any], others: Collection[str]) -> Params:
-    """Validate keyword arguments. `others` are names that the caller deals with. None is the default."""
+    """Validate keyword arguments, of which the caller handles `others`. None means the default."""
     fields = {field.name: field for field in dataclasses.fields(Params)}
     for name in given:
         if name not in fields and name not in others:

@@ -4,16 +4,17 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxboost.boosting.compilation import run_compiled
+from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.problem import Margins, Problem, diagonal
 from jaxboost.boosting.updates import Memory, Update
 from jaxboost.data import arrays
 from jaxboost.data.bins import padded_size
 from jaxboost.data.targets import Targets
 from jaxboost.objectives.bound import FrozenLoss, Params, Rows
-from jaxboost.objectives.intercept import Point, Totals, fit_intercept
+from jaxboost.objectives.intercept import Intercept, Point, Totals, fit_intercept
 from jaxboost.trees.kernels.layout import Kernels
 
 _GUESS_ROWS = 4096
@@ -61,7 +62,7 @@ def _minimise(
     params: Params,
     offset: Margins,
     guesses: Float[Array, "guesses outputs"],
-) -> tuple[Point, Bool[Array, ""]]:
+) -> Intercept:
     problem = Problem(*static, rows, params)
 
     def evaluate(constant: Point) -> Totals:
@@ -76,34 +77,36 @@ def _minimise(
     return fit_intercept(evaluate, guesses)
 
 
-def find_intercept(
+def _best_constant(
     problem: Problem, data: Targets, n_outputs: int
-) -> tuple[Float[np.ndarray, " outputs"], bool]:
-    """The constant that minimises the loss, and whether the loss is unbounded below."""
+) -> Float[np.ndarray, " outputs"]:
     dtype = problem.rows.dtype
     with np.errstate(over="ignore"):
         guesses = _guesses(data, n_outputs, problem.is_separable).astype(dtype)
     offset = constant_margins(np.zeros(n_outputs, dtype), data)
-    intercept, unbounded = run_compiled(
+    found = run_compiled(
         _minimise, _Static(*problem[:2]), *problem[2:], offset, guesses, size=offset.size
     )
-    return np.array(intercept), bool(unbounded)
+    if not found.is_finite:
+        raise explain_failure(problem, offset, "round 0", False)
+    if found.is_unbounded:
+        raise ValueError(
+            "the loss is unbounded below: it keeps falling as a constant prediction moves away. "
+            "Is its sign wrong?"
+        )
+    return np.array(found.point)
 
 
 def choose_intercept(
     problem: Problem, data: Targets, n_outputs: int, base_score: Any
 ) -> Float[np.ndarray, " outputs"]:
     if base_score is None:
-        intercept, unbounded = find_intercept(problem, data, n_outputs)
-        if unbounded:
-            raise ValueError(
-                "the loss is unbounded below: it keeps falling as a constant prediction moves away. Is its sign wrong?"
-            )
-        return intercept
+        return _best_constant(problem, data, n_outputs)
     score = arrays.as_numbers("base_score", base_score)
     if score.shape not in ((), (n_outputs,)) or not np.isfinite(score).all():
         raise ValueError(
-            f"base_score must be a finite margin, or one for each of {n_outputs} outputs, not {base_score!r}"
+            f"base_score must be a finite margin, or one for each of {n_outputs} outputs, not "
+            f"{base_score!r}"
         )
     return np.broadcast_to(score, n_outputs).astype(problem.rows.dtype)
 

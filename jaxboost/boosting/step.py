@@ -64,7 +64,7 @@ def _grow_tree(
     key: Key,
     target: Target,
 ) -> tuple[Structure, Array, Int32[Array, " rows"], Values, Values]:
-    """One tree for the target's outputs: its structure, covers, rows' leaves, steps and gradients."""
+    """One tree's structure, covers, rows' leaves, steps and gradients."""
     g, is_full = problem.weighted(target.gradient), target.split_curvature.ndim == 3
     channels = gain.as_channels(g, problem.weighted(target.split_curvature)).astype(jnp.float32)
     if method.counts_rows:
@@ -118,6 +118,8 @@ def step(
         (keys, _by_tree(target, method.shares_trees)),
     )
     steps, gradients = (own.reshape(len(state.margins), -1) for own in by_tree)
+    # A round that fails leaves the margins as they were, for the diagnosis.
+    steps = jnp.where(jnp.isfinite(gradients).all(), steps, 0)
     proposal = Proposal(problem, state.margins, sampled, leaves, steps, gradients, target.penalties)
     outcome = method.update.settle(proposal, settings, target.memory)
 

@@ -1,4 +1,4 @@
-"""Measuring a loss before the first round: over what distance it is quadratic, and whether it is smooth."""
+"""Measuring a loss before the first round: how far it is quadratic, and whether it is smooth."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -49,7 +49,7 @@ def _useful_step(
     shortest: Scalar,
     needed: Bool[Array, ""],
 ) -> Scalar:
-    """The shortest step with which rows, moving freely, would gain half of the most that they can."""
+    """The shortest step with which rows, moving freely, would gain half of what they can."""
     before = problem.losses(margins)
 
     def try_length(doublings: Array, gains: Array) -> Array:
@@ -94,6 +94,7 @@ def survey(
         return reach, reach, is_rough
     shortest = jnp.fmin(reach, mass / problem.total(problem.weighted(jnp.abs(h)))[0]) / 4
     useful = map_first_axis(
-        lambda own: _useful_step(problem, margins, *own, is_rough), (outputs, downhill, shortest)
+        lambda own: _useful_step(problem, margins, own[0], own[1], own[2], is_rough),
+        (outputs, downhill, shortest),
     )
     return jnp.where(is_rough & (useful > 0), useful, reach), reach, is_rough

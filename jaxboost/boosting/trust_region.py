@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -31,7 +32,7 @@ Terms = Callable[[Array], tuple[Margins, Curvature]]
 # and LOSS is the total after the last round; like IS_ROUGH, they are the same for every output.
 RADIUS, REACH, UNIT, EMPHASIS, IS_ROUGH, AGE, LOSS = range(7)
 
-_CAUTION = 7.0  # brings the penalty unit of log loss to about 1, which is XGBoost's
+_CAUTION = 20.0  # brings the penalty unit of log loss to about 1, which is XGBoost's
 _MAX_UNIT_SHARE = 1 / 64  # of all curvature, so that a few steep rows cannot forbid every split
 _MAX_AGE = 0.45
 _MEASURED_ROWS = 1 << 21
@@ -91,18 +92,19 @@ class TrustRegion:
     ) -> tuple[PerOutput, PerOutput]:
         """The penalty unit, and the emphasis that gives outputs an equal say in a shared tree.
 
-        The unit is the curvature of a typical row among those that are yet to be fitted. The
-        problem holds every `stride`th row.
+        The unit is the curvature of a typical row, plus a prior that steps are well within the
+        reach. The problem holds every `stride`th row.
         """
         (g, curvature), rows = terms(memory), problem.rows
         mass, total = problem.total(
             problem.weighted(jnp.abs(g)), problem.weighted(diagonal(curvature))
         )
         g, curvature = terms(mass)
-        cautious = diagonal(curvature) + jnp.abs(g) * (
-            (0 if self.is_rough else _CAUTION) / memory[:, REACH, None]
-        )
-        typical = problem.total(problem.weighted(jnp.abs(g) * (1 / mass)[:, None] * cautious))[0]
+        size, own = jnp.abs(g), diagonal(curvature)
+        steps, squares = jnp.where(own > 0, size / own, 0), size * (size * (1 / total)[:, None])
+        total_step, dispersion = problem.total(problem.weighted(steps), problem.weighted(squares))
+        caution = 0 if self.is_rough else _CAUTION * dispersion / memory[:, REACH] ** 2
+        typical = mass / total_step + caution
         ceiling = stride * total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
         at_stake = mass * (mass / total)
         emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
@@ -177,7 +179,7 @@ class TrustRegion:
         return jnp.clip(radius, _LEAST_RADIUS * jnp.minimum(reach, 1), 1e30)
 
 
-def _updated(memory: Memory, fields: dict[int, Array | float]) -> Memory:
+def _updated(memory: Memory, fields: dict[int, Any]) -> Memory:
     columns = [fields.get(index, memory[:, index]) for index in range(memory.shape[1])]
     return jnp.stack(
         [jnp.broadcast_to(own, len(memory)).astype(memory.dtype) for own in columns], axis=1

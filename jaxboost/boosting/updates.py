@@ -85,7 +85,7 @@ def xgboost_penalties(settings: Settings, n_outputs: int) -> Penalties:
 
 @dataclasses.dataclass(frozen=True)
 class Classical:
-    """The "newton", "hybrid", "gradient" and "natural" rules: taken on trust, in XGBoost's units."""
+    """Newton, hybrid, gradient and natural steps: taken on trust, in XGBoost's units."""
 
     name: str
     safeguard: str | Traced  # a user's is a function of one entry of g and of h

@@ -15,11 +15,11 @@ _PRECISION_SAMPLE = 1024
 
 
 def as_numbers(name: str, values: Any) -> np.ndarray:
-    """Any array-like as a NumPy array of booleans, integers or floats, without a copy if it is one."""
+    """Any array-like as a NumPy array of real numbers, without a copy if it is one already."""
     if hasattr(values, "tocsr"):
         raise TypeError(f"{name} is a sparse matrix, which is not supported; pass {name}.toarray()")
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(np.result_type(values.dtype, np.float32)).filled(np.nan)
+        values = np.ma.filled(values.astype(np.result_type(values.dtype, np.float32)), np.nan)
     try:
         array = np.asarray(values)
         if array.dtype.kind in "OV":  # Python objects, or one of JAX's narrow floats
@@ -116,7 +116,7 @@ def by_output(
 
 
 def float32_would_blur(values: Real[np.ndarray, "rows *entry"]) -> bool:
-    """Whether the differences within some column are too small for its size, or its size too extreme."""
+    """Whether some column's differences are too small for its size, or its integers too large."""
     if (
         values.dtype.kind in "iu"
         and values.size
@@ -138,7 +138,7 @@ def float32_would_blur(values: Real[np.ndarray, "rows *entry"]) -> bool:
 
 
 def device_dtype(dtype: np.dtype, precision: np.dtype) -> np.dtype:
-    """The type in which a loss sees values of a type. Narrow integers widen, so that `2 * y - 1` is safe."""
+    """The type that a loss sees. Narrow integers widen, so that `2 * y - 1` is safe."""
     return precision if dtype.kind == "f" else np.dtype(f"int{8 * precision.itemsize}")
 
 

@@ -39,7 +39,7 @@ class Bins(NamedTuple):
 
 
 def padded_size(size: int, least_multiple: int = BLOCK) -> int:
-    """Round up by at most a sixteenth, or to a multiple, so that similar sizes share compiled code."""
+    """Round up a little, so that similar sizes share compiled code."""
     multiple = max(least_multiple, 1 << min(max(size.bit_length() - 5, 0), 16))
     return -(-size // multiple) * multiple
 

@@ -1,4 +1,4 @@
-"""Choosing the boundaries between bins: exact weighted quantiles, in the features' own precision."""
+"""Choosing the boundaries between bins: exact weighted quantiles, in the features' type."""
 
 from typing import NamedTuple
 
@@ -103,7 +103,7 @@ def _column_cuts(
 def find_cuts(
     X: Real[np.ndarray, "rows features"], weight: Float[np.ndarray, " rows"] | None, max_bin: int
 ) -> Cuts:
-    """Cuts that give each feature at most `max_bin` bins of values. Rows of weight 0 have no say."""
+    """Cuts that give each feature at most `max_bin` bins of values. Weight 0 has no say."""
     n_rows, n_features = X.shape
     dtype = working_dtype(X.dtype)
     kept = slice(None) if weight is None or weight.all() else weight > 0

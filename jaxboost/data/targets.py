@@ -57,7 +57,7 @@ class Targets:
 
     def check_labels(self, valid: np.ndarray, rule: str) -> None:
         """Refuse the first row that counts and whose label is not valid."""
-        bad = ~np.reshape(valid, (len(self), -1)).all(axis=1)
+        bad = np.asarray(~np.reshape(valid, (len(self), -1)).all(axis=1))
         if self.sample_weight is not None:
             bad &= self.sample_weight > 0
         arrays.refuse_rows("y", self.y, bad, rule)
@@ -67,7 +67,8 @@ def _numbered(group: Any, n_rows: int) -> Int64[np.ndarray, " rows"]:
     ids = np.asarray(group)
     if ids.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
-            f"group must hold an id for each of {n_rows} rows (not group sizes), but has shape {ids.shape}"
+            f"group must hold an id for each of {n_rows} rows (not group sizes), but has shape "
+            f"{ids.shape}"
         )
     try:
         arrays.refuse_rows("group", ids, ids != ids, "every row needs a group")

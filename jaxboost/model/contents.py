@@ -40,7 +40,7 @@ class Contents(NamedTuple):
 def extended(
     contents: Contents, additions: Sequence[tuple[Forest, History, np.ndarray]]
 ) -> Contents:
-    """Append rounds, given as their trees, history and parameters. A score that was not kept is NaN."""
+    """Append rounds, given as their trees, history and parameters. Scores not kept are NaN."""
     histories = [
         (contents.history, contents.n_rounds),
         *((history, len(params)) for _, history, params in additions),

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxboost.data.arrays import for_device
+from jaxboost.data.arrays import for_device, refuse_rows
 from jaxboost.objectives.bound import Rows
 from jaxboost.objectives.expansion import as_prediction
 from jaxboost.objectives.links import NAMED_LINKS
@@ -58,48 +58,43 @@ class FrozenLink:
     def __init__(self, link: Link, params_template: Any, n_outputs: int, dtype: np.dtype) -> None:
         if link.function is None:
             raise ValueError(
-                "this model's inverse link is your own function, which its file does not hold; load "
-                "it with jb.load(path, objective=jb.Objective(loss, inverse_link=link)), or predict "
-                "with output_margin=True"
+                "this model's inverse link is your own function, which its file does not hold; "
+                "load it with jb.load(path, objective=jb.Objective(loss, inverse_link=link)), or "
+                "predict with output_margin=True"
             )
-        self.link, self._arguments = link, (link.function, params_template, n_outputs, dtype)
-        self._by_types: dict[tuple[np.dtype, ...], Traced] = {}
-        self._traced(link.extras)
-
-    def _traced(self, extras: Mapping[str, np.ndarray]) -> Traced:
-        function, template, n_outputs, dtype = self._arguments
+        self.link, function = link, link.function
 
         def predict(
             margin: Float[Array, " outputs"], keywords: Mapping[str, Array], params: Array
         ) -> Array:
-            return jnp.asarray(
-                call_with(
-                    function, (as_prediction(margin),), with_params(keywords, template, params)
-                )
-            )
+            offered = with_params(keywords, params_template, params)
+            return jnp.asarray(call_with(function, (as_prediction(margin),), offered))
 
-        types = tuple(own.dtype for own in extras.values())
-        if types not in self._by_types:
-            row = {name: np.zeros(own.shape[1:], own.dtype) for name, own in extras.items()}
-            self._by_types[types] = Traced(
-                predict,
-                np.zeros(n_outputs, dtype),
-                {**self.link.hyper, **row},
-                flatten(template).astype(dtype),
-            )
-        return self._by_types[types]
+        def trace(types: Mapping[str, np.dtype]) -> Traced:
+            row = {name: np.zeros(own.shape[1:], types[name]) for name, own in link.extras.items()}
+            params = flatten(params_template).astype(dtype)
+            return Traced(predict, np.zeros(n_outputs, dtype), {**link.hyper, **row}, params)
 
-    def _checked(self, name: str, given: np.ndarray | None, dtype: np.dtype) -> np.ndarray:
+        # An exposure that was whole in training may be fractional later, but an index may not.
+        self._types = dict.fromkeys(link.extras, dtype)
+        try:
+            self._row = trace(self._types)
+        except (TypeError, ValueError):
+            self._types = {name: own.dtype for name, own in link.extras.items()}
+            self._row = trace(self._types)
+
+    def _checked(self, name: str, given: np.ndarray | None) -> np.ndarray:
         like = self.link.extras[name]
         if given is None:
             raise ValueError(f"the inverse link needs extras[{name!r}]")
         if given.shape[1:] != like.shape[1:]:
             raise ValueError(
-                f"extras[{name!r}] has rows of shape {given.shape[1:]}, but {like.shape[1:]} in training"
+                f"extras[{name!r}] has rows of shape {given.shape[1:]}, but {like.shape[1:]} in "
+                "training"
             )
-        # An exposure that happened to be whole in training may be fractional now.
-        is_fractional = given.dtype.kind == "f" and (given != np.round(given)).any()
-        return given.astype(dtype if is_fractional else like.dtype)
+        if self._types[name].kind == "i":
+            refuse_rows(f"extras[{name!r}]", given, given % 1 != 0, "the link needs whole numbers")
+        return given.astype(self._types[name])
 
     def __call__(
         self,
@@ -107,10 +102,8 @@ class FrozenLink:
         extras: Mapping[str, Any],
         params: Float[np.ndarray, " params"],
     ) -> np.ndarray:
-        columns = {
-            name: self._checked(name, extras.get(name), margins.dtype) for name in self.link.extras
-        }
-        row, n_rows = self._traced(columns), margins.shape[1]
+        columns = {name: self._checked(name, extras.get(name)) for name in self.link.extras}
+        row, n_rows = self._row, margins.shape[1]
         size = next((size for size in _BATCH_SIZES if 4 * size >= n_rows), _BATCH_SIZES[-1])
         predictions = np.empty((n_rows, *row.result_shapes.shape), row.result_shapes.dtype)
         for start in range(0, n_rows, size):

@@ -72,7 +72,8 @@ class Model:
 
     def __repr__(self) -> str:
         best = "" if self.best_iteration is None else f", best_iteration={self.best_iteration}"
-        return f"Model(n_rounds={self.n_rounds}, n_features={self.contents.n_features}, n_outputs={self.n_outputs}{best})"
+        sizes = f"n_features={self.contents.n_features}, n_outputs={self.n_outputs}"
+        return f"Model(n_rounds={self.n_rounds}, {sizes}{best})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.contents,)

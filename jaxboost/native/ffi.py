@@ -112,7 +112,7 @@ def symbol(name: str, address: int) -> Any:
     return address_of
 
 
-_compiled = []  # machine code is freed with its Python object
+_compiled: list[Any] = []  # machine code is freed with its Python object
 
 
 def task(function: Callable[..., int]) -> Any:

@@ -116,7 +116,7 @@ def precision_for(data: Targets) -> np.dtype:
         *data.extras.values(),
         *([] if data.base_margin is None else [data.base_margin]),
     ]
-    wide = jax.config.jax_enable_x64 or any(
+    wide = jax.enable_x64.value or any(
         arrays.float32_would_blur(column[data.counted]) for column in columns
     )
     return np.dtype(np.float64 if wide else np.float32)
@@ -125,9 +125,9 @@ def precision_for(data: Targets) -> np.dtype:
 def _groups(objective: Objective, data: Targets, n_rows: int) -> Groups:
     counted = np.arange(len(data))[data.counted]
     if objective.coupling == "all":
-        return lay_out(counted, np.zeros_like(counted), n_rows)._replace(
-            ids=np.arange(n_rows, dtype=np.int32)
-        )
+        # Sampling draws rows, since there is only the one group.
+        ids: Any = np.arange(n_rows, dtype=np.int32)
+        return lay_out(counted, np.zeros_like(counted), n_rows)._replace(ids=ids)
     if data.group is None:
         raise ValueError("the loss couples the rows of a group, so the data needs group=")
     groups = lay_out(counted, data.group[counted], n_rows)
@@ -135,7 +135,8 @@ def _groups(objective: Objective, data: Targets, n_rows: int) -> Groups:
         objective.loss, [MASK], 2
     ):
         raise ValueError(
-            "groups differ in size and so are padded: the loss must take `mask`, and ignore rows where it is False"
+            "groups differ in size and so are padded: the loss must take `mask`, and ignore rows "
+            "where it is False"
         )
     return groups
 
@@ -147,7 +148,7 @@ def make_rows(
     peers: Sequence[Targets],
     dtype: np.dtype,
 ) -> Rows:
-    """Padded NumPy arrays for the loss. All of `peers` give it the same types; the first names the extras."""
+    """Padded NumPy arrays, in types common to all `peers`, with the extras of the first."""
     if objective.check_labels is not None:
         needed = objective.check_labels.__doc__ or "other labels"
         data.check_labels(objective.check_labels(data.y), f"the objective needs {needed}")
@@ -171,7 +172,8 @@ def make_rows(
             extras[SAMPLE_WEIGHT] = weights.astype(dtype)
         elif weight is not None:
             raise ValueError(
-                "a loss that couples rows must weigh them itself: it needs a `sample_weight` argument"
+                "a loss that couples rows must weigh them itself: it needs a `sample_weight` "
+                "argument"
             )
         groups, weights = _groups(objective, data, n_rows), (weights > 0).view(np.uint8)
     total = weights.sum(dtype=np.float64)

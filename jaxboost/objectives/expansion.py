@@ -129,8 +129,9 @@ def trace_expansion(
     except (IndexError, TypeError, ValueError) as error:
         hint = "; if pred should be a vector, set n_outputs" if len(margins) == 1 else ""
         raise ValueError(
-            f"the loss failed: {error}\nIt was called with pred of shape {as_prediction(margins).shape}, "
-            f"y of shape {y.shape} and type {y.dtype}, and the keywords {sorted(keywords)} on offer{hint}"
+            f"the loss failed: {error}\nIt was called with pred of shape "
+            f"{as_prediction(margins).shape}, y of shape {y.shape} and type {y.dtype}, and the "
+            f"keywords {sorted(keywords)} on offer{hint}"
         ) from error
     if not traced.uses_first_argument():
         raise ValueError("the loss does not depend on its first argument, the prediction")

@@ -35,6 +35,12 @@ class Totals(NamedTuple):
 Evaluate = Callable[[Point], Totals]
 
 
+class Intercept(NamedTuple):
+    point: Point
+    is_unbounded: Bool[Array, ""]
+    is_finite: Bool[Array, ""]  # whether the loss and its gradient were, at any guess
+
+
 class _Bracket(NamedTuple):
     """A minimum lies downhill of `near`, by less than `width` times the direction."""
 
@@ -124,10 +130,15 @@ def _direction(point: Point, totals: Totals, turn: Int32[Array, ""]) -> Point:
     return jnp.where(chosen, -jnp.sign(totals.gradient) * size, 0)
 
 
-def fit_intercept(
-    evaluate: Evaluate, guesses: Float[Array, "guesses outputs"]
-) -> tuple[Point, Bool[Array, ""]]:
-    """Descend from the best of some guesses. Also say whether the loss fell without bound."""
+def _is_stranded(start: _Descent, end: _Descent) -> Bool[Array, ""]:
+    """A bounded loss can be least far away, where loss remains but no slope to learn from."""
+    signal = end.totals.gradient_size + jnp.abs(end.totals.curvature * (end.point - start.point))
+    has_faded = jnp.all(signal < _FADED * start.totals.gradient_size)
+    return has_faded & (end.totals.loss_size > _FADED * start.totals.loss_size)
+
+
+def fit_intercept(evaluate: Evaluate, guesses: Float[Array, "guesses outputs"]) -> Intercept:
+    """Descend from the best of some guesses."""
     n_outputs = guesses.shape[1]
 
     def descending(descent: _Descent) -> Bool[Array, ""]:
@@ -147,7 +158,7 @@ def fit_intercept(
 
     tried = lax.map(evaluate, guesses)
     usable = jnp.isfinite(tried.loss) & jnp.isfinite(tried.gradient).all(axis=1)
-    # A later guess must win by more than rounding, or a loss that ignores the intercept would drift.
+    # A later guess must win by more than rounding, or a shift-invariant loss would drift.
     handicap = 64 * _eps(guesses) * tried.loss_size * (jnp.arange(len(guesses)) > 0)
     best = jnp.argmin(jnp.where(usable, tried.loss + handicap, jnp.inf))
     first_turn = jnp.int32(_MAX_JOINT_SEARCHES if n_outputs == 1 else 0)
@@ -156,10 +167,6 @@ def fit_intercept(
     )
     end = lax.while_loop(descending, descend, start)
     far_away = jnp.abs(end.point).max() > _RUNAWAY * (1 + jnp.abs(guesses).max())
-    # A bounded loss can be least where all its slopes have faded, and nothing could be learnt.
-    size = end.totals.gradient_size
-    faded = (size < _FADED * start.totals.gradient_size) & _unsettled(end.point, end.totals)
-    stranded = faded & (jnp.abs(end.totals.gradient) < (1 - 1e-6) * size)
-    return jnp.where(stranded, start.point, end.point), (end.totals.loss < 0) & (
-        far_away | (end.totals.loss < -(_RUNAWAY**2))
-    )
+    unbounded = (end.totals.loss < 0) & (far_away | (end.totals.loss < -(_RUNAWAY**2)))
+    point = jnp.where(_is_stranded(start, end), start.point, end.point)
+    return Intercept(point, unbounded, usable.any())

@@ -94,7 +94,6 @@ def resolve_objective(objective: Any, options: Mapping[str, Any], y: np.ndarray)
         raise ValueError(
             f"n_outputs is {given['n_outputs']}, but the objective has {objective.n_outputs}"
         )
-    # The objective's usual metrics are for its own link.
-    return dataclasses.replace(
-        objective, **given, **({"metrics": None} if "inverse_link" in given else {})
-    )
+    if "inverse_link" in given:
+        given["metrics"] = None  # the usual ones are for the usual link
+    return dataclasses.replace(objective, **given)

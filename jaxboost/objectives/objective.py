@@ -84,7 +84,8 @@ class Objective:
             "fisher",
         ):
             raise ValueError(
-                f"curvature must be 'diagonal', 'full', 'fisher' or a function, not {self.curvature!r}"
+                "curvature must be 'diagonal', 'full', 'fisher' or a function, not "
+                f"{self.curvature!r}"
             )
         if self.curvature in ("full", "fisher") and self.coupling != "row":
             raise ValueError(f"curvature={self.curvature!r} needs coupling='row'")

@@ -23,13 +23,15 @@ def check_keywords(
     offered = hyper | set(data.extras)
     if reserved := offered & set(RESERVED_KEYWORDS):
         raise ValueError(
-            f"{min(reserved)!r} has a meaning of its own; give the extra or hyper entry another name"
+            f"{min(reserved)!r} has a meaning of its own; give the extra or hyper entry another "
+            "name"
         )
     offered |= {GROUP} if data.group is not None and objective.coupling != "group" else set()
     offered |= set() if objective.params is None else {PARAMS}
     if unused := offered.difference(objective.names_taken(offered - {GROUP}), taken_elsewhere):
         raise ValueError(
-            f"nothing takes {min(unused)!r}: name it in the signature of the loss, the link or a metric"
+            f"nothing takes {min(unused)!r}: name it in the signature of the loss, the link or a "
+            "metric"
         )
 
 
@@ -62,8 +64,8 @@ def _check_indices(objective: Objective, unit: Traced, data: Targets, rows: Rows
     for row in sorted(extremes):
         if _evaluate_row(objective, unit, rows, row, True)[0].get() is not None:
             raise ValueError(
-                f"the loss indexes out of range in row {row}, where y is {data.y[row]}. Classes must "
-                f"be numbered from 0 to n_outputs - 1, and n_outputs is {objective.n_outputs}"
+                f"the loss indexes out of range in row {row}, where y is {data.y[row]}. Classes "
+                f"must be numbered from 0 to n_outputs - 1, and n_outputs is {objective.n_outputs}"
             )
 
 
@@ -82,7 +84,7 @@ def _evaluate_row(
 
 
 def _check_classes(objective: Objective, unit: Traced, data: Targets, rows: Rows) -> None:
-    """One-hot encoding hides a class that is out of range, but such a row stops looking like a softmax."""
+    """One-hot encoding hides a class out of range, but its row stops looking like a softmax."""
 
     def is_softmax_row(row: int) -> bool:
         gradient = np.asarray(_evaluate_row(objective, unit, rows, row, False)[1])
@@ -96,7 +98,8 @@ def _check_classes(objective: Objective, unit: Traced, data: Targets, rows: Rows
     row, firsts = int(counted[np.argmax(outside)]), np.unique(y[inside], return_index=True)[1]
     if all(map(is_softmax_row, counted[inside][firsts])) and not is_softmax_row(row):
         raise ValueError(
-            f"y is {data.y[row]} in row {row}, but classes must be numbered from 0 to n_outputs - 1, and n_outputs is {objective.n_outputs}"
+            f"y is {data.y[row]} in row {row}, but classes must be numbered from 0 to n_outputs - "
+            f"1, and n_outputs is {objective.n_outputs}"
         )
 
 
@@ -135,7 +138,8 @@ def _check_mask(objective: Objective, loss: FrozenLoss, rows: Rows) -> None:
             same_value and np.allclose(gradient, true_gradient, atol=1e-3 * scale, equal_nan=True)
         ):
             raise ValueError(
-                "the loss changes when a group is padded; it must ignore the rows where `mask` is False"
+                "the loss changes when a group is padded; it must ignore the rows where `mask` is "
+                "False"
             )
 
 

@@ -22,14 +22,15 @@ class Traced:
     def __init__(self, function: Callable[..., Any], *examples: Any) -> None:
         # JAX remembers traces by function object, so it must be shown a new one.
         trace = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)
-        self.jaxpr, self.result_shapes = trace(*examples)
+        traced, self.result_shapes = trace(*examples)
+        self.jaxpr = _rebuilt(traced, _with_own_literals)
         parts = [str(jax.tree.structure((examples, self.result_shapes))), *_describe(self.jaxpr)]
         self.indexes_by_data = not {"gather", "dynamic_slice"}.isdisjoint(parts)
         self.digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     @functools.cached_property
     def _function(self) -> Callable[..., Any]:
-        return core.jaxpr_as_fun(with_wide_log1p(self.jaxpr))
+        return core.jaxpr_as_fun(_rebuilt(self.jaxpr, with_wide_log1p))
 
     def __call__(self, *arguments: Any) -> Any:
         results = self._function(*jax.tree.leaves(arguments))
@@ -49,6 +50,34 @@ class Traced:
             if any(id(variable) in reached for variable in equation.invars):
                 reached.update(id(variable) for variable in equation.outvars)
         return id(jaxpr.outvars[0]) in reached
+
+
+def _copied(value: Any) -> Any:
+    # An array may be edited in place, and JAX reuses its conversion of one while that lives.
+    return np.array(value) if isinstance(value, np.ndarray) else value
+
+
+def _with_own_literals(equation: Any) -> Any:
+    inputs = [
+        core.Literal(_copied(own.val), own.aval) if isinstance(own, core.Literal) else own
+        for own in equation.invars
+    ]
+    return equation.replace(invars=inputs)
+
+
+def _rebuilt(value: Any, rewrite: Callable[[Any], Any]) -> Any:
+    """A closed jaxpr with its constants copied, and its equations rewritten at every depth."""
+    if type(value) is tuple:
+        return tuple(_rebuilt(item, rewrite) for item in value)
+    if not hasattr(value, "consts"):
+        return value
+    equations = [
+        rewrite(
+            own.replace(params={key: _rebuilt(inner, rewrite) for key, inner in own.params.items()})
+        )
+        for own in value.jaxpr.eqns
+    ]
+    return core.ClosedJaxpr(value.jaxpr.replace(eqns=equations), list(map(_copied, value.consts)))
 
 
 def _describe(value: Any) -> Iterator[str]:

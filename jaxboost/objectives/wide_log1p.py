@@ -21,18 +21,10 @@ def log1p(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
     return jnp.log(total) + jnp.where(is_ordinary, (x - excess) / total, 0)
 
 
-def _rewritten(equation: Any) -> Any:
-    if equation.primitive is jax.lax.log1p_p and equation.outvars[0].aval.dtype == jnp.float32:
-        call = jax.make_jaxpr(log1p)(equation.invars[0].aval).eqns[0]
-        return call.replace(invars=equation.invars, outvars=equation.outvars)
-    inner = {
-        key: with_wide_log1p(own) for key, own in equation.params.items() if hasattr(own, "consts")
-    }
-    return equation.replace(params=equation.params | inner) if inner else equation
-
-
-def with_wide_log1p(closed: Any) -> Any:
-    """A closed jaxpr that computes the same, to rounding."""
-    if jax.__version_info__ >= (0, 12):
-        return closed
-    return closed.replace(jaxpr=closed.jaxpr.replace(eqns=list(map(_rewritten, closed.jaxpr.eqns))))
+def with_wide_log1p(equation: Any) -> Any:
+    """An equation of a jaxpr that computes the same, to rounding."""
+    is_slow = jax.__version_info__ < (0, 12) and equation.primitive is jax.lax.log1p_p
+    if not is_slow or equation.outvars[0].aval.dtype != jnp.float32:
+        return equation
+    call = jax.make_jaxpr(log1p)(equation.invars[0].aval).eqns[0]
+    return call.replace(invars=equation.invars, outvars=equation.outvars)

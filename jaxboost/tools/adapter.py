@@ -35,7 +35,7 @@ def _next_round(
     last: Margins,
     margins: Margins,
 ) -> tuple[Any, ...]:
-    """The other library fixes the leaves, so the radius is judged by what its last step did to the slopes."""
+    """The other library fixes the leaves, so the radius follows from how the slopes changed."""
     loss, kernels, update, rule = static
     problem, (own, *optimiser_state) = Problem(loss, kernels, rows, params), memory
     if rule is not None:
@@ -102,7 +102,14 @@ class Adapter:
             )
             intercept = start.choose_intercept(problem, data, objective.n_outputs, None)
         self.intercept: Any = intercept.item() if objective.n_outputs == 1 else intercept
-        self._params, self._first_margins = problem.params, np.zeros(0)
+        self._params, self._first_margins, self._last, self._round = (
+            problem.params,
+            np.zeros(0),
+            np.zeros(0),
+            0,
+        )
+        self._update = TrustRegion(None)
+        self._memory: tuple[Any, ...] = ()
 
     def _precision(self) -> Any:
         return jax.enable_x64(self._dtype == np.float64)
@@ -126,7 +133,8 @@ class Adapter:
         n_rows, problem = len(self._data), self._problem
         if len(margins) != n_rows or isinstance(training_set, np.ndarray):
             raise ValueError(
-                f"an Adapter is for the `train` function of XGBoost or LightGBM, on its own {n_rows} rows"
+                "an Adapter is for the `train` function of XGBoost or LightGBM, on its own "
+                f"{n_rows} rows"
             )
         weight = None if training_set is None else training_set.get_weight()
         if self._data.sample_weight is None and weight is not None and len(weight):
@@ -148,8 +156,7 @@ class Adapter:
                     f"round {self._round}",
                     False,
                 )
-        self._last: np.ndarray = padded
-        self._round: int = self._round + 1
+        self._last, self._round = padded, self._round + 1
         return g.copy(), h.copy()
 
     def _begin(self, margins: np.ndarray) -> None:

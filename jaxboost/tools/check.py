@@ -4,13 +4,11 @@ from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxboost.boosting import start
-from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.problem import diagonal
 from jaxboost.boosting.trust_region import IS_ROUGH, RADIUS, TrustRegion
 from jaxboost.data.targets import Targets
@@ -91,9 +89,7 @@ def _at_intercept(
     problem = bind(objective, data, dtype)
     intercept = start.choose_intercept(problem, data, objective.n_outputs, None)
     margins = start.constant_margins(intercept, data)
-    value, g, h, _ = jax.jit(problem.expand)(margins)
-    if not (np.isfinite(value).all() and np.isfinite(g).all()):
-        raise explain_failure(problem, jnp.asarray(margins), "round 0", False)
+    _, g, h, _ = jax.jit(problem.expand)(margins)
     memory = start.first_memory(TrustRegion(None), problem, margins)
     radius, is_rough = memory[:, RADIUS].astype(np.float64), bool(memory[0, IS_ROUGH])
     with np.errstate(all="ignore"):

@@ -30,12 +30,12 @@ class Evidence(NamedTuple):
         """The index of the first place, and words for it."""
         point, row, output = map(int, np.argwhere(places.T)[0])
         margin = "margin" if len(places) == 1 else f"margin {output}"
-        words = f"at {margin} = {self.points[output, row, point]:.4g} in row {self.rows[row]} (y = {self.labels[row]})"
-        return (output, row, point), words
+        words = f"at {margin} = {self.points[output, row, point]:.4g} in row {self.rows[row]}"
+        return (output, row, point), f"{words} (y = {self.labels[row]})"
 
 
 def _disagrees(evidence: Evidence, order: int) -> tuple[Places, Grid, Grid]:
-    """Where a derivative lies outside the differences to either side; between them is a fair choice at a kink."""
+    """Where a derivative lies outside both one-sided differences; at a kink, between is fair."""
     below, at, above = (
         slices[order - 1] for slices in (evidence.below, evidence.at, evidence.above)
     )
@@ -69,8 +69,9 @@ def wrong_derivatives(evidence: Evidence, has_true_hessian: bool) -> Iterator[Fi
                 WARNING,
                 "wrong derivative",
                 f"{where}, autodiff gives a {name} of {claimed[index]:.4g} and finite differences "
-                f"{measured[index]:.4g}. Kinks that cancel, such as of maximum and abs, do this, as do "
-                "stop_gradient and custom rules. Prefer smooth forms such as jax.nn.softplus.",
+                f"{measured[index]:.4g}. Kinks that cancel, such as of maximum and abs, do this, "
+                "as do stop_gradient and custom rules. Prefer smooth forms such as "
+                "jax.nn.softplus.",
             )
             return
 
@@ -85,7 +86,8 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         ),
         (
             np.isnan(exact.value),
-            "the loss is NaN. Let the margin range freely, and map it to its domain with exp or sigmoid.",
+            "the loss is NaN. Let the margin range freely, and map it to its domain with exp or "
+            "sigmoid.",
         ),
         (
             is_moderate & ~(np.isfinite(working.value) & np.isfinite(working.gradient)),
@@ -118,8 +120,9 @@ def flat_regions(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             WARNING,
             "dead gradient",
-            f"{evidence.first(dead)[1]}, the gradient is 0 although the loss could be lower, so a row "
-            "that gets there is given up. That suits outliers; if it comes from clipping, remove the clip.",
+            f"{evidence.first(dead)[1]}, the gradient is 0 although the loss could be lower, so a "
+            "row that gets there is given up. That suits outliers; if it comes from clipping, "
+            "remove the clip.",
         )
 
 
@@ -133,14 +136,15 @@ def curvature_notes(evidence: Evidence, is_rough: bool) -> Iterator[Finding]:
         yield Finding(
             NOTE,
             "not convex",
-            f"{where}, the curvature is {h[index]:.3g}. update='auto' copes; 'newton' needs its safeguard.",
+            f"{where}, the curvature is {h[index]:.3g}. update='auto' copes; 'newton' needs its "
+            "safeguard.",
         )
     if is_rough:
         yield Finding(
             NOTE,
             "rough",
-            "most of the gradient lies where the curvature is flat or negative. update='auto' will search "
-            "the true loss for leaf values; 'newton' and 'hybrid' are likely to stall.",
+            "most of the gradient lies where the curvature is flat or negative. update='auto' "
+            "will search the true loss for leaf values; 'newton' and 'hybrid' are likely to stall.",
         )
 
 
@@ -155,6 +159,6 @@ def unbounded_rows(evidence: Evidence) -> Iterator[Finding]:
         yield Finding(
             WARNING,
             "unbounded",
-            f"the loss of row {evidence.rows[row]} (y = {evidence.labels[row]}) falls for ever as its margin "
-            "moves away, so a leaf of such rows has no best value.",
+            f"the loss of row {evidence.rows[row]} (y = {evidence.labels[row]}) falls for ever as "
+            "its margin moves away, so a leaf of such rows has no best value.",
         )

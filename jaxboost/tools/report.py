@@ -63,7 +63,7 @@ class Report:
         return "\n".join(lines)
 
     def plot(self, output: int = 0) -> Any:
-        """A Matplotlib figure of the loss, gradient and curvature along one output, for a few labels."""
+        """A Matplotlib figure of the loss, g and h along one output, for a few labels."""
         import matplotlib.pyplot as plt
 
         if self.curves is None:
@@ -80,7 +80,8 @@ class Report:
                 panel.plot(
                     points[output, row],
                     values[output, row],
-                    label=f"y = {np.array2string(np.asarray(labels[row]), precision=3, threshold=6)}",
+                    label="y = "
+                    + np.array2string(np.asarray(labels[row]), precision=3, threshold=6),
                 )
             panel.set(title=title, xlabel="margin" if len(points) == 1 else f"margin {output}")
         panels[0].legend(frameon=False)

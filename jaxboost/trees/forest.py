@@ -16,7 +16,7 @@ class Forest(NamedTuple):
 
     A row goes to child `left + 1` if its feature is at least the threshold, or is missing while
     `missing_left` is not set, and else to child `left`. A NaN threshold sends all values left.
-    A tree has values for one output, or for all. At a leaf, all fields but `value` and `cover` are 0.
+    A tree has values for one output or for all. At a leaf, only `value` and `cover` are not 0.
     """
 
     sizes: Int32[np.ndarray, " trees"]

@@ -50,7 +50,7 @@ def solve(matrices: Matrices, vectors: Vectors) -> tuple[Vectors, Bool[Array, "*
 def least_norm_solve(
     matrices: Float[Array, "size size systems"], vectors: Float[Array, "size systems"]
 ) -> Float[Array, "size systems"]:
-    """Apply the pseudo-inverse, after scaling to a unit diagonal and mirroring negative eigenvalues."""
+    """Apply the pseudo-inverse, on a unit diagonal and with negative eigenvalues mirrored."""
     scale = jnp.where(diagonal(matrices) > 0, lax.rsqrt(diagonal(matrices)), 0)
     values, bases = jnp.linalg.eigh(jnp.moveaxis(matrices * scale[None] * scale[:, None], 2, 0))
     along = jnp.einsum("sij,is->sj", bases, vectors * scale, precision="highest")

@@ -103,7 +103,7 @@ def softmax(n_classes: int) -> Objective:
 
 
 def ordinal(n_classes: int) -> Objective:
-    """Proportional odds for ordered labels, with trained cut points. Predictions are probabilities."""
+    """Proportional odds, with trained cut points. Predictions are the classes' probabilities."""
     valid = classes(n_classes)
 
     def loss(pred: Scalar, y: Label, params: dict[str, Array]) -> Scalar:

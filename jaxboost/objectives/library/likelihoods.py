@@ -36,7 +36,7 @@ def gamma() -> Objective:
 
 
 def tweedie(power: float = 1.5) -> Objective:
-    """Amounts that may be 0, totalled over an optional `exposure`. Predictions are per unit of it."""
+    """Amounts that may be 0, over an optional `exposure`. Predictions are per unit of it."""
 
     def loss(pred: Scalar, y: Amount, power: Scalar, exposure: Amount | float = 1.0) -> Scalar:
         return exposure * jnp.exp((2 - power) * pred) / (2 - power) + y * jnp.exp(
@@ -54,7 +54,7 @@ def tweedie(power: float = 1.5) -> Objective:
 
 
 def negative_binomial() -> Objective:
-    """Counts of variance mean + dispersion · mean², with a trained dispersion; otherwise as `poisson`."""
+    """As `poisson`, with variance mean + dispersion · mean² and a trained dispersion."""
 
     def loss(
         pred: Scalar, y: Amount, params: dict[str, Array], exposure: Amount | float = 1.0
@@ -90,7 +90,7 @@ def normal() -> Objective:
 
 
 def lognormal() -> Objective:
-    """A log-normal distribution per row. Predictions are the mean and standard deviation of log y."""
+    """A log-normal per row. Predictions are the mean and standard deviation of log y."""
 
     def loss(pred: LocationAndLogScale, y: Amount) -> Scalar:
         return _normal_loss(pred, jnp.log(y)) + jnp.log(y)

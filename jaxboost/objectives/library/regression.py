@@ -70,7 +70,7 @@ def log_cosh() -> Objective:
 
 
 def squared_log_error() -> Objective:
-    """Half the squared difference of log(1 + prediction) and log(1 + y). The margin is the former."""
+    """Half the squared difference of log(1 + prediction), which is the margin, and log(1 + y)."""
 
     def loss(pred: Scalar, y: Scalar) -> Scalar:
         return 0.5 * (pred - jnp.log1p(y)) ** 2

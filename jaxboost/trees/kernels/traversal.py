@@ -54,7 +54,7 @@ def _walk(
 def route_block(
     by_feature: np.ndarray, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
 ) -> None:
-    """Find the leaves of `count` rows from column `start`. Both arrays have room for a whole block."""
+    """Find the leaves of `count` rows from column `start`. Both arrays have room for a block."""
     if count < _FEWEST_SWEPT_ROWS:
         simd.store(leaves, 0, simd.splat(np.int32(0), _FEWEST_SWEPT_ROWS))
     else:

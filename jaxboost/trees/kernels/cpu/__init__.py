@@ -1,6 +1,6 @@
 """The CPU kernels: Numba functions that XLA calls from inside `jit`.
 
-Importing this compiles them, or loads them from Numba's cache. `layout.Kernels` says what each does.
+Importing this compiles them, or loads them from Numba's cache. `layout.Kernels` describes them.
 """
 
 from collections.abc import Sequence

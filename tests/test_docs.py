@@ -1,0 +1,63 @@
+"""The manual's examples run, and it covers the public names."""
+
+import dataclasses
+import re
+
+import matplotlib.pyplot as plt
+import pytest
+
+import jaxboost as jb
+from benchmarks import measure
+from benchmarks.cases import Case
+from experiments import gauntlet, gauntlet_cases, quickstart
+from jaxboost.boosting.params import Params
+from tests.support import ROOT
+
+PAGES = {
+    path.name: path.read_text(encoding="utf-8")
+    for path in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+
+@pytest.mark.parametrize(
+    "name", sorted(name for name, text in PAGES.items() if "```python" in text)
+)
+def test_examples(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    code = "\n".join(re.findall(r"```python\n(.*?)```", PAGES[name], re.DOTALL))
+    exec(compile(code, name, "exec"), {})
+    plt.close("all")
+
+
+def test_every_public_name_and_parameter_is_documented():
+    manual = "\n".join(PAGES.values())
+    names = [
+        *jb.__all__,
+        *jb.objectives.__all__,
+        *(field.name for field in dataclasses.fields(Params)),
+    ]
+    assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def test_demo(tmp_path, capsys):
+    quickstart.main(tmp_path / "plot.png", 2)
+    *robust, squared = map(
+        float, re.findall(r"\| (\d+\.\d) \| \d+\.\d \|", capsys.readouterr().out)
+    )
+    assert len(robust) == 4 and max(robust) < squared
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_gauntlet():
+    constant, ours, _, rival = gauntlet.compare(
+        gauntlet_cases.TUNED["absolute"], "heavy tails", 1e6, 1
+    )
+    assert constant - ours > 0.95 * (constant - rival) > 0
+
+
+def test_benchmark_compares_like_with_like():
+    losses = [
+        measure.fit_and_predict(Case("5000x20", rounds=20), name)["loss"]
+        for name in ("jaxboost", "xgboost", "lightgbm")
+    ]
+    assert max(losses) < 1.03 * min(losses)
