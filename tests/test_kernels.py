@@ -88,7 +88,7 @@ def test_a_bad_value_spoils_only_its_channel(implementation, bad):
 
 
 def test_falls_back_if_xla_rejects_the_handlers(monkeypatch):
-    monkeypatch.setattr(cpu.fixed_point, "sum_by_leaf", "no_such_handler")
+    monkeypatch.setattr("jaxboost.native.dispatch._dispatch", "no_such_handler")
     with pytest.warns(RuntimeWarning, match="portable"):
         assert kernels._cpu_kernels.__wrapped__() is portable
 

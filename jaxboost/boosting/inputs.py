@@ -80,14 +80,19 @@ def loss_weights(data: Dataset, scale_pos_weight: float) -> np.ndarray | None:
     )
 
 
-def suited_to_update(objective: Objective, params: Params) -> Objective:
-    """The natural gradient takes the Fisher information, unless the user supplies their own."""
-    if params.update != "natural" or callable(objective.curvature):
+def suited_to_update(objective: Objective, params: Params, curvature: Any) -> Objective:
+    """The natural gradient takes the Fisher information, unless the user supplies their own.
+
+    `curvature` is what was passed to `train`.
+    """
+    if params.update != "natural" or callable(curvature):
         return objective
-    if objective.curvature not in (None, "fisher"):
+    if curvature not in (None, "fisher"):
         raise ValueError(
-            f"update='natural' uses the Fisher information, not curvature={objective.curvature!r}"
+            f"update='natural' uses the Fisher information, not curvature={curvature!r}"
         )
+    if objective.sample is None and callable(objective.curvature):
+        return objective
     return dataclasses.replace(objective, curvature="fisher")
 
 

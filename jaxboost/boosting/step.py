@@ -1,6 +1,7 @@
 """The pure core of boosting: the state before the first round, and one round."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -63,6 +64,7 @@ def _grow_tree(
     sampled: Bool[Array, " rows"],
     key: Key,
     target: Target,
+    axis_name: str | None = None,
 ) -> tuple[Structure, Array, Int32[Array, " rows"], Values, Values]:
     """One tree's structure, covers, rows' leaves, steps and gradients."""
     g, is_full = problem.weighted(target.gradient), target.split_curvature.ndim == 3
@@ -72,7 +74,9 @@ def _grow_tree(
     narrow = Penalties(*(penalty.astype(jnp.float32) for penalty in target.penalties))
     features = sample_features(key, settings.colsample, bins.n_features)
     criterion = Criterion(narrow, is_full, method.counts_rows)
-    tree = grow(method.kernels, bins, channels, sampled, features, criterion, method.max_depth)
+    tree = grow(
+        method.kernels, bins, channels, sampled, features, criterion, method.max_depth, axis_name
+    )
     leaves = method.kernels.find_leaves(bins, tree.routes)
 
     sums, solver = tree.sums.T.astype(g.dtype), Criterion(target.penalties, is_full, False)
@@ -112,11 +116,16 @@ def step(
     sampled = (rows.weight > 0) & sample_rows(key, settings.subsample, units)
 
     target = method.update.target(problem, settings, memory, state.margins)
-    keys = fold_in(key, jnp.arange(1 if method.shares_trees else len(state.margins)))
-    trees, covers, leaves, *by_tree = map_first_axis(
-        lambda own: _grow_tree(method, settings, bins, problem, sampled, *own),
-        (keys, _by_tree(target, method.shares_trees)),
-    )
+    n_trees = 1 if method.shares_trees else len(state.margins)
+    arguments = (fold_in(key, jnp.arange(n_trees)), _by_tree(target, method.shares_trees))
+    grow_tree = functools.partial(_grow_tree, method, settings, bins, problem, sampled)
+    if n_trees > 1 and method.kernels.grows_together(bins, n_trees):
+        grown = jax.vmap(functools.partial(grow_tree, axis_name="trees"), axis_name="trees")(
+            *arguments
+        )
+    else:
+        grown = map_first_axis(lambda own: grow_tree(*own), arguments)
+    trees, covers, leaves, *by_tree = grown
     steps, gradients = (own.reshape(len(state.margins), -1) for own in by_tree)
     # A round that fails leaves the margins as they were, for the diagnosis.
     steps = jnp.where(jnp.isfinite(gradients).all(), steps, 0)

@@ -99,7 +99,7 @@ def train(
         objective, {name: params.get(name) for name in OBJECTIVE_OPTIONS}, data.y
     )
     eval_sets = inputs.evaluation_sets(eval_set, data)
-    objective = inputs.suited_to_update(objective, parsed)
+    objective = inputs.suited_to_update(objective, parsed, params.get("curvature"))
     metrics = objective.metrics if metrics is None and eval_sets else metrics
     named_metrics, watched = resolve_metrics(metrics, parsed.early_stopping_metric)
     offered = [*data.extras, *(objective.hyper or {}), PARAMS, GROUP]

@@ -18,11 +18,17 @@ from jaxboost.native.compiler import c_function, helper
 from jaxboost.native.simd import instruction
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, _FRAME_ARGUMENTS, _FRAME_RESULTS = 1, 2, 3, 9, 14
-_BUFFER_DATA, _BUFFER_DIMS = 3, 5
+_FRAME_WORDS, _BUFFER_WORDS = 16, 6
+_COUNT_BEFORE_LIST = 2  # a list of buffers has its length this many words earlier
+_BUFFER_TYPE, _BUFFER_DATA, _BUFFER_RANK, _BUFFER_DIMS = 2, 3, 4, 5
+_PRED, _U8, _C64 = 1, 6, 15  # the types in use that are not four bytes wide
 _EXTENSION_TYPE, _EXTENSION_METADATA, _ASKS_FOR_METADATA = 1, 3, 1
 _METADATA_VERSION, _METADATA_TRAITS = 3, 4
 _API_DESTROY_ERROR, _API_SCHEDULE = 8, 17
 _VERSION = 0 | 3 << 32  # major in the low half, minor in the high half
+
+_MAX_BUFFERS = 32
+MEMBER_FRAME_WORDS = _FRAME_WORDS + _MAX_BUFFERS * (1 + _BUFFER_WORDS)
 
 _WORD = ir.IntType(64)
 
@@ -131,8 +137,8 @@ def handler(function: Callable[[int], int]) -> str:
 
 @helper
 def answered_metadata_query(frame: int) -> bool:
-    """Every handler starts with this, and returns at once if it is true."""
-    extension = words(frame, 16)[_FRAME_EXTENSION]
+    """A handler starts with this, and returns at once if it is true."""
+    extension = words(frame, _FRAME_WORDS)[_FRAME_EXTENSION]
     if extension == 0 or np.int32(words(extension, 4)[_EXTENSION_TYPE]) != _ASKS_FOR_METADATA:
         return False
     metadata = words(words(extension, 4)[_EXTENSION_METADATA], 5)
@@ -142,12 +148,76 @@ def answered_metadata_query(frame: int) -> bool:
 
 
 @helper
+def argument_count(frame: int) -> int:
+    return words(frame, _FRAME_WORDS)[_FRAME_ARGUMENTS - _COUNT_BEFORE_LIST]
+
+
+@helper
+def _described(frame: int, frame_word: int, index: int, word: int) -> int:
+    """One word of the description of an argument or a result."""
+    return words(words(words(frame, _FRAME_WORDS)[frame_word], index + 1)[index], _BUFFER_WORDS)[
+        word
+    ]
+
+
+@helper
+def _batch_axes(frame: int) -> tuple[int, int]:
+    """How many there are, and the address of their lengths. The last argument must be a scalar."""
+    arguments, results, first = np.int64(_FRAME_ARGUMENTS), np.int64(_FRAME_RESULTS), np.int64(0)
+    rank = _described(frame, arguments, argument_count(frame) - 1, np.int64(_BUFFER_RANK))
+    return rank, _described(frame, results, first, np.int64(_BUFFER_DIMS))
+
+
+@helper
+def member_count(frame: int) -> int:
+    (rank, lengths), count = _batch_axes(frame), 1
+    for axis in range(rank):
+        count *= words(lengths, rank)[axis]
+    return count
+
+
+@helper
+def _narrow_to_member(buffer: np.ndarray, member: int, rank: int, lengths: int) -> None:
+    """An axis of length 1 is shared by all members."""
+    dims, kind = words(buffer[_BUFFER_DIMS], buffer[_BUFFER_RANK]), np.int32(buffer[_BUFFER_TYPE])
+    stride = 1 if kind in (_PRED, _U8) else 8 if kind == _C64 else 4
+    for axis in range(dims.size - 1, -1, -1):
+        if axis < rank:
+            member, index = divmod(member, words(lengths, rank)[axis])
+            buffer[_BUFFER_DATA] += stride * min(index, dims[axis] - 1)
+        stride *= dims[axis]
+    buffer[_BUFFER_RANK] -= rank
+    buffer[_BUFFER_DIMS] += 8 * rank
+
+
+@helper
+def member_frame(frame: int, member: int, space: int) -> int:
+    """The call frame as one member of a batch would have had it, built in `space` if need be."""
+    rank, lengths = _batch_axes(frame)
+    if rank == 0:
+        return frame
+    own, used = words(space, MEMBER_FRAME_WORDS), _FRAME_WORDS
+    for word in range(_FRAME_WORDS):
+        own[word] = words(frame, _FRAME_WORDS)[word]
+    for frame_word in (_FRAME_ARGUMENTS, _FRAME_RESULTS):
+        count, listed = own[frame_word - _COUNT_BEFORE_LIST], used
+        own[frame_word], used = space + 8 * listed, used + count
+        for index in range(count):
+            own[listed + index] = space + 8 * used
+            for word in range(_BUFFER_WORDS):
+                own[used + word] = _described(frame, frame_word, index, word)
+            _narrow_to_member(own[used:], member, rank, lengths)
+            used += _BUFFER_WORDS
+    return space
+
+
+@helper
 def schedule(frame: int, function: int) -> bool:
     """Ask XLA's thread pool to call a C function some time; say whether it agreed."""
-    api = words(words(frame, 16)[_FRAME_API], 18)
+    api = words(words(frame, _FRAME_WORDS)[_FRAME_API], 18)
     address = stack_space(5)
     request = words(address, 5)
-    request[0], request[1], request[2] = 40, 0, words(frame, 16)[_FRAME_CONTEXT]
+    request[0], request[1], request[2] = 40, 0, words(frame, _FRAME_WORDS)[_FRAME_CONTEXT]
     request[3], request[4] = function, 0
     error = call(api[_API_SCHEDULE], address)
     if error != 0:

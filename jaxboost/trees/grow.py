@@ -139,8 +139,17 @@ def grow(
     features: FeatureFilter,
     criterion: Criterion,
     max_depth: int,
+    axis_name: str | None = None,
 ) -> Structure:
-    """Grow a tree on the sampled rows. The channels are those that the criterion sums."""
+    """Grow a tree on the sampled rows. The channels are those that the criterion sums.
+
+    Under `vmap`, name its axis: all trees then step until the last is done, which for the others
+    changes nothing. Otherwise JAX would copy the workspace at every step to hold them still.
+    """
+
+    def for_any_tree(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+        return condition if axis_name is None else lax.pmax(condition, axis_name)
+
     tile = kernels.tile_size(bins, len(channels), max_depth)
     capacity = Capacity(node_capacity(max_depth, bins.n_rows), tile, 2 * tile * max_depth)
     workspace, sides = kernels.open_root(bins, channels, sampled, capacity)
@@ -164,10 +173,12 @@ def grow(
     start = _Growth(tree, jnp.int32(1), stack, jnp.int32(0), plan, workspace, sides)
 
     def finish() -> Structure:
-        return lax.while_loop(lambda growth: growth.plan[0, LEFT] >= -1, advance, start).tree
+        return lax.while_loop(
+            lambda growth: for_any_tree(growth.plan[0, LEFT] >= -1), advance, start
+        ).tree
 
     if sides.size > _MOST_SERIAL_SUMS:
         return finish()
     # On a CPU, XLA would wake its threads to score a few microseconds' worth of candidates. Inside
     # a conditional it does not.
-    return lax.cond(jnp.isfinite(root_sums).all(), finish, lambda: tree)
+    return lax.cond(for_any_tree(jnp.isfinite(root_sums).all()), finish, lambda: tree)

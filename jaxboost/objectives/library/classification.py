@@ -96,6 +96,7 @@ def softmax(n_classes: int) -> Objective:
         loss,
         n_outputs=n_classes,
         inverse_link=jax.nn.softmax,
+        curvature=softmax_variance,
         sample=jax.random.categorical,
         metrics="error",
         check_labels=classes(n_classes),

@@ -48,6 +48,9 @@ class Kernels(Protocol):
     def tile_size(self, bins: Bins, n_channels: int, max_depth: int) -> int:
         """How many nodes to split at once."""
 
+    def grows_together(self, bins: Bins, n_trees: int) -> bool:
+        """Whether a round's trees are better grown under `vmap` than in turn."""
+
     def open_root(
         self, bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
     ) -> tuple[Any, Sides]:

@@ -100,6 +100,10 @@ def tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
     return max(1, min(2 ** max(max_depth - 2, 0), affordable, bins.n_rows // 16))
 
 
+def grows_together(bins: Bins, n_trees: int) -> bool:
+    return False
+
+
 def open_root(
     bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
 ) -> tuple[Workspace, Sides]:

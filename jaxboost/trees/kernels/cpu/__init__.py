@@ -4,7 +4,7 @@ Importing this compiles them, or loads them from Numba's cache. `layout.Kernels`
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,16 +17,14 @@ from jaxboost.trees.kernels.cpu import fixed_point, growth, histogram, leaves
 from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Sides
 
 _CELLS_PER_TILE = 2048
+_MOST_CELLS_TOGETHER = 1 << 21
+_MOST_ROWS_TOGETHER = 1 << 22
 _MAX_COPIED_NODES = 1024
 
 
 class Workspace(NamedTuple):
     pairs: Complex64[Array, "planes rows"]
     buffers: Sequence[Array]  # in the order of the `workspace` module, up to the sides
-
-
-def _call(name: str, results: Any, *arguments: Array, **options: Any) -> Any:
-    return jax.ffi.ffi_call(name, results, vmap_method="sequential", **options)(*arguments)
 
 
 def _int64(*shape: int) -> Buffer:
@@ -48,21 +46,30 @@ def tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
     return max(1, min(_CELLS_PER_TILE // bins.n_cells, 4))
 
 
+def grows_together(bins: Bins, n_trees: int) -> bool:
+    # One small tree cannot keep the cores busy, but several can, and XLA's overhead is paid once.
+    return (
+        bins.by_row.size <= _MOST_CELLS_TOGETHER
+        and n_trees * (bins.n_rows + 8 * bins.n_cells) <= _MOST_ROWS_TOGETHER
+    )
+
+
 def open_root(
     bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
 ) -> tuple[Workspace, Sides]:
     pairs = _interleave(channels)
+    threads = min(thread_count(), 1 + bins.by_row.size // histogram.UPDATES_PER_PART)
     results = (
         _scales(pairs),
         Buffer((len(sampled) + histogram.PREFETCH_ROWS,), jnp.uint32),
         Buffer(sampled.shape, jnp.uint32),
         Buffer((capacity.nodes, 2), jnp.int32),
-        _int64(thread_count(), len(pairs), bins.n_features, histogram.COUNTER_PITCH),
+        _int64(threads, len(pairs), bins.n_features, histogram.COUNTER_PITCH),
         _int64(capacity.slots, len(channels), bins.n_cells),
         Buffer((2, len(channels), 2 * capacity.tile, *bins.is_candidate.shape), jnp.float32),
     )
     arguments = (pairs, bins.by_row, bins.by_feature, bins.features, sampled)
-    *buffers, sides = _call(growth.open_root, results, *arguments)
+    *buffers, sides = growth.open_root(results, *arguments)
     return Workspace(pairs, buffers), sides
 
 
@@ -71,8 +78,7 @@ def split_nodes(
 ) -> tuple[Workspace, Sides]:
     fixed = (workspace.pairs, bins.by_row, bins.by_feature, bins.features, plan)
     updated = (*workspace.buffers, sides)
-    *buffers, sides = _call(
-        growth.split_nodes,
+    *buffers, sides = growth.split_nodes(
         [Buffer(buffer.shape, buffer.dtype) for buffer in updated],
         *fixed,
         *updated,
@@ -93,11 +99,11 @@ def best_candidates(
         Buffer((n_nodes,), jnp.float32),
         Buffer((n_nodes, 2, n_channels), jnp.float32),
     )
-    return Choice(*_call(growth.best_candidates, results, bins.features, sides, scores, allowed))
+    return Choice(*growth.best_candidates(results, bins.features, sides, scores, allowed))
 
 
 def find_leaves(bins: Bins, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
-    return _call(leaves.find_leaves, Buffer((bins.n_rows,), jnp.int32), bins.by_feature, routes)
+    return leaves.find_leaves(Buffer((bins.n_rows,), jnp.int32), bins.by_feature, routes)
 
 
 def sum_by_leaf(
@@ -113,4 +119,4 @@ def sum_by_leaf(
         _int64(parts, 4 if n_nodes <= _MAX_COPIED_NODES else 1, n_nodes, 2),
     )
     leaves = jnp.zeros(0, jnp.int32) if leaves is None else leaves
-    return _call(fixed_point.sum_by_leaf, results, pairs, leaves)[1]
+    return fixed_point.sum_by_leaf(results, pairs, leaves)[1]

@@ -10,9 +10,10 @@ import numpy as np
 
 from jaxboost.native import ffi, simd, team
 from jaxboost.native.compiler import helper
+from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.layout import FIXED_POINT_BITS, MAX_SCALE_EXPONENT
 
-# Argument and result 0 of every handler that sums. Row 0 of the scales converts to fixed point and
+# Argument and result 0 of every kernel that sums. Row 0 of the scales converts to fixed point and
 # row 1 back; that one is NaN for a channel that is not finite.
 PAIRS, SCALES = 0, 0
 _LEAVES = 1
@@ -96,10 +97,8 @@ def _sum_part(frame: int, plane: int, part: int) -> int:
     return 0
 
 
-@ffi.handler
+@xla_kernel
 def sum_by_leaf(frame: int) -> int:
-    if ffi.answered_metadata_query(frame):
-        return 0
     ffi.call(choose_scales(), frame)
     scales = ffi.result(frame, SCALES, np.float32, 2)
     sums = ffi.result(frame, _SUMS, np.float32, 3)

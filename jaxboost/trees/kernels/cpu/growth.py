@@ -1,10 +1,11 @@
-"""The handlers that growth calls: open the root, split nodes, pick the best candidates."""
+"""The kernels that growth calls: open the root, split nodes, pick the best candidates."""
 
 import numpy as np
 
 from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, MISSING_CELL
 from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import helper
+from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.cpu.fixed_point import choose_scales
 from jaxboost.trees.kernels.cpu.histogram import build, clear
@@ -12,10 +13,8 @@ from jaxboost.trees.kernels.cpu.partition import partition
 from jaxboost.trees.kernels.layout import BIN, CHILD_SLOT, FEATURE, LEFT, MISSING_BIN, NODE, SLOT
 
 
-@ffi.handler
+@xla_kernel
 def open_root(frame: int) -> int:
-    if ffi.answered_metadata_query(frame):
-        return 0
     clear(frame)
     ffi.call(choose_scales(), frame)
     n_rows = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1).size
@@ -26,10 +25,8 @@ def open_root(frame: int) -> int:
     return ffi.call(build(), frame, 0, n_sampled, 1, 0, 0)
 
 
-@ffi.handler
+@xla_kernel
 def split_nodes(frame: int) -> int:
-    if ffi.answered_metadata_query(frame):
-        return 0
     plan = ffi.argument(frame, workspace.REQUEST, np.int32, 2)
     spans = ffi.result(frame, workspace.SPANS, np.int32, 2)
     for row in range(plan.shape[0]):
@@ -57,10 +54,8 @@ def _highest(scores: np.ndarray, start: int, end: int, floor: float) -> float:
     return simd.last(simd.running_max(highest))
 
 
-@ffi.handler
+@xla_kernel
 def best_candidates(frame: int) -> int:
-    if ffi.answered_metadata_query(frame):
-        return 0
     features = ffi.argument(frame, 0, np.int32, 2)
     sides = ffi.argument(frame, 1, np.float32, 5)
     scores = ffi.argument(frame, 2, np.float32, 3)

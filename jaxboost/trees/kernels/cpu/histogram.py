@@ -21,7 +21,7 @@ PREFETCH_ROWS = 32  # the row numbers end in this many spare entries; a wild pre
 _LANES = CELL_MULTIPLE
 _PAIR_LANES = 2 * _LANES
 _FEATURES_PER_PASS = 32  # so that the counters being updated stay in a core's own cache
-_UPDATES_PER_PART = 60_000  # counter updates, or the like; fewer do not repay a second cache
+UPDATES_PER_PART = 60_000  # counter updates, or the like; fewer do not repay a second cache
 _ROWS_PER_PART = 2048  # fewer do not repay adding up the parts' counters
 
 
@@ -190,7 +190,7 @@ def build(frame: int, start: int, end: int, child: int, slot: int, child_slot: i
     """Fill in the sides of the child whose rows are at start..end, and of its sibling."""
     threads, _, n_features = ffi.result(frame, workspace.COUNTERS, np.int64, 3).shape
     n_cells = ffi.result(frame, workspace.PREFIXES, np.int64, 3).shape[2]
-    parts = max(1, min(threads, ((end - start) * n_features + 4 * n_cells) // _UPDATES_PER_PART))
+    parts = max(1, min(threads, ((end - start) * n_features + 4 * n_cells) // UPDATES_PER_PART))
     row_parts = max(1, min(parts, (end - start) // _ROWS_PER_PART))
     job = ffi.stack_space(7)
     posted = ffi.words(job, 7)

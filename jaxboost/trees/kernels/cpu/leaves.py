@@ -1,9 +1,10 @@
-"""The handler that finds every row's leaf in one tree."""
+"""The kernel that finds every row's leaf in one tree."""
 
 import numpy as np
 
 from jaxboost.data.bins import BLOCK
 from jaxboost.native import ffi, team
+from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu.fixed_point import ROWS_PER_PART
 from jaxboost.trees.kernels.layout import LEFT
 from jaxboost.trees.kernels.traversal import route_block
@@ -25,10 +26,8 @@ def _find_part(frame: int, parts: int, part: int) -> int:
     return 0
 
 
-@ffi.handler
+@xla_kernel
 def find_leaves(frame: int) -> int:
-    if ffi.answered_metadata_query(frame):
-        return 0
     n_rows = ffi.result(frame, 0, np.int32, 1).size
     parts = max(1, min(n_rows // ROWS_PER_PART, team.MAX_THREADS))
     team.run(_find_part(), frame, parts, parts)

@@ -1,4 +1,4 @@
-"""Where the handlers that grow a tree find their buffers in the call frame."""
+"""Where the kernels that grow a tree find their buffers in the call frame."""
 
 # Arguments. 0 is the pairs of channels. REQUEST is the row sample at the root, and later the plan.
 BY_ROW, BY_FEATURE, FEATURES, REQUEST = range(1, 5)
