@@ -15,28 +15,24 @@ Predictor = Callable[[np.ndarray], np.ndarray]
 RATE = 0.1
 
 
-def user_objective(n_classes: int) -> Any:
-    """Log loss as a user would write it."""
+def objective_for(n_classes: int) -> Any:
+    """Log loss as a user would write it, or the library's softmax."""
     import jax
     import jax.numpy as jnp
 
     import jaxboost as jb
 
-    if n_classes == 2:
-        return jb.Objective(
-            lambda pred, y: jnp.logaddexp(0, pred) - y * pred, inverse_link=jax.nn.sigmoid
-        )
+    if n_classes > 2:
+        return jb.objectives.softmax(n_classes)
     return jb.Objective(
-        lambda pred, y: jax.nn.logsumexp(pred) - pred[y],
-        n_outputs=n_classes,
-        inverse_link=jax.nn.softmax,
+        lambda pred, y: jnp.logaddexp(0, pred) - y * pred, inverse_link=jax.nn.sigmoid
     )
 
 
 def jaxboost(case: Case, data: Split) -> Predictor:
     import jaxboost as jb
 
-    objective = user_objective(data.n_classes)
+    objective = objective_for(data.n_classes)
     return jb.train(
         objective,
         data.X,

@@ -81,7 +81,7 @@ def time_to_loss(case: Case, params: dict[str, Any], goal: float) -> Figures:
 
     data = load(case)
     objective, params = (
-        libraries.user_objective(data.n_classes),
+        libraries.objective_for(data.n_classes),
         {"max_depth": case.depth, "verbose": False, **params},
     )
 

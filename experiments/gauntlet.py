@@ -18,7 +18,7 @@ from experiments.gauntlet_cases import SCALES, TUNED, UNSEEN, Entry, draw, is_re
 from experiments.tables import print_header, print_row
 
 ROUNDS, PATIENCE, DEPTH, RATE = 500, 30, 4, 0.1
-FIRST_SEED = 100
+FIRST_SEED = 200
 
 
 def mean_loss(entry: Entry, margins: np.ndarray, y: np.ndarray) -> float:

@@ -32,8 +32,11 @@ Terms = Callable[[Array], tuple[Margins, Curvature]]
 # and LOSS is the total after the last round; like IS_ROUGH, they are the same for every output.
 RADIUS, REACH, UNIT, EMPHASIS, IS_ROUGH, AGE, LOSS = range(7)
 
-_CAUTION = 20.0  # brings the penalty unit of log loss to about 1, which is XGBoost's
-_MAX_UNIT_SHARE = 1 / 64  # of all curvature, so that a few steep rows cannot forbid every split
+# These three were tuned on `experiments.gauntlet`.
+_CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XGBoost's is 1
+_ROUGH_UNIT_ROWS = 4.0
+_ROUGH_BOLDNESS = 1.5  # a rough loss's radius settles where the search shortens steps this much
+_MAX_UNIT_SHARE = 1 / 16  # of all curvature, so that a few steep rows cannot forbid every split
 _MAX_AGE = 0.45
 _MEASURED_ROWS = 1 << 21
 _LEAST_RELATIVE_GAIN = 1e-6
@@ -103,8 +106,11 @@ class TrustRegion:
         size, own = jnp.abs(g), diagonal(curvature)
         steps, squares = jnp.where(own > 0, size / own, 0), size * (size * (1 / total)[:, None])
         total_step, dispersion = problem.total(problem.weighted(steps), problem.weighted(squares))
-        caution = 0 if self.is_rough else _CAUTION * dispersion / memory[:, REACH] ** 2
-        typical = mass / total_step + caution
+        typical = mass / total_step
+        if self.is_rough:
+            typical *= _ROUGH_UNIT_ROWS
+        else:
+            typical += _CAUTION * dispersion / memory[:, REACH] ** 2
         ceiling = stride * total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
         at_stake = mass * (mass / total)
         emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
@@ -158,7 +164,10 @@ class TrustRegion:
         lengths = (verified.values, rate * proposal.steps)
         taken, proposed = problem.total(*(jnp.abs(proposal.gradients * own) for own in lengths))
         stretch = jnp.where(proposed > 0, taken / proposed, 1)
-        fields = {RADIUS: self.next_radius(memory, stretch), LOSS: verified.total_loss}
+        fields = {
+            RADIUS: self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if self.is_rough else 1)),
+            LOSS: verified.total_loss,
+        }
         # Scales that were measured at another radius are out of date.
         drift = jnp.abs(jnp.log(fields[RADIUS] / memory[:, RADIUS])).max()
         memory = _updated(memory, fields | {AGE: memory[:, AGE] + rate + drift})
