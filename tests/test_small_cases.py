@@ -89,7 +89,7 @@ def test_pinball_with_distant_groups():
     X = column(*[0, 1] * 250)
     y = 1e6 * X[:, 0] + np.random.default_rng(0).normal(size=500)
     fit, scaled = (
-        jb.train(jb.objectives.quantile(0.9), X, own, n_estimators=400).predict(X)
+        jb.train(jb.objectives.quantile(0.9), X, own, n_estimators=800).predict(X)
         for own in (y, 1000 * y)
     )
     for group in (0, 1):

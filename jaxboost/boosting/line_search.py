@@ -46,9 +46,11 @@ def best_multiples(
         wider_side = jnp.where(above / best >= best / below, above, below)
         halfway = best * jnp.sqrt(wider_side / best)
         is_new = better & (vertex > 1.1 * low) & (1.1 * vertex < high) | (best == 0)
-        return _Search(
-            low, best, high, lowest, jnp.minimum(jnp.where(is_new, vertex, halfway), limit)
+        # Few digits, so that how XLA happens to round the lines above hardly ever matters.
+        trial = lax.reduce_precision(
+            jnp.where(is_new, vertex, halfway), exponent_bits=8, mantissa_bits=10
         )
+        return _Search(low, best, high, lowest, jnp.minimum(trial, limit))
 
     zero = jnp.zeros_like(slope)
     start = _Search(zero, zero, zero + jnp.inf, zero, jnp.minimum(zero + 1, limit))

@@ -9,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxboost.boosting.joint_leaves import solve_jointly
 from jaxboost.boosting.leaves import Proposal, Values, halve_harmful, search_leaves, search_round
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import (
@@ -147,7 +148,9 @@ class TrustRegion:
         )
         return Target(*quadratic, None, penalties, memory, {"radius": radius, "penalty_unit": unit})
 
-    def _steps(self, proposal: Proposal) -> Values:
+    def _steps(self, proposal: Proposal, radius: PerOutput) -> Values:
+        if not proposal.problem.is_separable:
+            proposal = proposal._replace(steps=solve_jointly(proposal, radius))
         if self.line_search or not self.is_rough:
             return searched(proposal, self.line_search)
         if proposal.problem.is_separable:
@@ -159,7 +162,10 @@ class TrustRegion:
         # If the loss's parameters have moved, its last total is of no use.
         before = jnp.nan if problem.params.size else memory[0, LOSS]
         verified = halve_harmful(
-            proposal, rate * self._steps(proposal), before, jnp.maximum(0.75 - rate, 0.25)
+            proposal,
+            rate * self._steps(proposal, memory[:, RADIUS]),
+            before,
+            jnp.maximum(0.75 - rate, 0.25),
         )
         lengths = (verified.values, rate * proposal.steps)
         taken, proposed = problem.total(*(jnp.abs(proposal.gradients * own) for own in lengths))

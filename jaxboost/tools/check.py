@@ -22,7 +22,7 @@ from jaxboost.tools.slices import Slices, choose_rows, take_slices
 
 # In typical steps from the intercept. None is round, so that none falls on a kink by chance.
 _DISTANCES = np.outer(np.geomspace(0.0173, 24.7, 24), [1, -1]).ravel()
-_FAR = np.array([-1e3, -1e6, -1e9, 1e3, 1e6, 1e9])
+_FAR = np.outer([-1, 1], [30, 60, 120, 1e3, 1e6, 1e9]).ravel()
 _PLOTTED = np.linspace(-3, 3, 121)
 _FINITE_DIFFERENCE = 1e-5
 

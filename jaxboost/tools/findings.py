@@ -24,7 +24,7 @@ class Evidence(NamedTuple):
     below: Slices  # a step below each point
     above: Slices
     in_training_precision: Slices
-    far: Grid  # the loss ever further below the intercept, and then above; three points each
+    far: Grid  # the loss ever further below the intercept, and then above; six points each
 
     def first(self, places: Places) -> tuple[tuple[int, ...], str]:
         """The index of the first place, and words for it."""
@@ -149,7 +149,9 @@ def curvature_notes(evidence: Evidence, is_rough: bool) -> Iterator[Finding]:
 
 
 def unbounded_rows(evidence: Evidence) -> Iterator[Finding]:
-    far = evidence.far.reshape(*evidence.far.shape[:2], 2, 3)
+    # The outer three points decide, unless overflow has made them NaN.
+    inner, outer = np.split(evidence.far.reshape(*evidence.far.shape[:2], 2, 6), 2, axis=3)
+    far = np.where(np.isnan(outer).any(axis=3, keepdims=True), inner, outer)
     falls = -np.diff(far, axis=3)
     keeps_falling = (falls[..., 0] > 1e-3 * np.abs(far[..., 0])) & (
         falls[..., 1] > 0.9 * falls[..., 0]

@@ -57,7 +57,9 @@ class _Growth(NamedTuple):
 
 
 def node_capacity(max_depth: int, n_rows: int) -> int:
-    return min(2 ** (max_depth + 1), 2 * n_rows) - 1
+    # One more than is needed. XLA would give an odd remainder code of its own, which rounds
+    # differently, and a leaf's value would depend on its number.
+    return min(2 ** (max_depth + 1), 2 * n_rows)
 
 
 def _depth(position: Int32[Array, "*nodes"]) -> Int32[Array, "*nodes"]:

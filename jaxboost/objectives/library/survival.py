@@ -28,7 +28,7 @@ def cox() -> Objective:
         events = (sample_weight * (y > 0 if event is None else event > 0))[order]
         last_of_tie = jnp.searchsorted(-time, -time, side="right") - 1
         at_risk = jnp.cumsum(sample_weight[order] * jnp.exp(pred))[last_of_tie]
-        return jnp.sum(events * (jnp.log(at_risk) - pred))
+        return jnp.sum(events * (jnp.log(jnp.maximum(at_risk, 1e-18)) - pred))
 
     return Objective(loss, inverse_link=jnp.exp, coupling="all", metrics="concordance")
 
