@@ -4,6 +4,9 @@ Both sides get the same splits, rate and depth, and stop early on the same valid
 """
 
 import argparse
+import contextlib
+import functools
+import io
 import time
 
 import jax
@@ -143,11 +146,14 @@ def ranking(seed):
 
 
 def normal(name, seed):
-    """Test NLL and seconds, of jaxboost and of NGBoost, at NGBoost's default rate and depth."""
+    """For two updates: our test NLL, NGBoost's, and the seconds of each, at its rate and depth."""
     from ngboost import NGBRegressor
 
     def loss(pred, y):
         return pred[1] + ((y - pred[0]) * jnp.exp(-pred[1])) ** 2 / 2
+
+    def sample(key, pred):
+        return pred[0] + jnp.exp(pred[1]) * jax.random.normal(key)
 
     X, y = datasets.labelled(name)
     train, validation, (X_test, y_test) = (
@@ -159,26 +165,26 @@ def normal(name, seed):
         "learning_rate": 0.01,
         "verbose": False,
     }
-    jb.train(
-        loss, *train, n_outputs=2, eval_set=validation, max_depth=3, **options | {"n_estimators": 1}
-    )  # compiles
-    began = time.perf_counter()
-    mean, log_scale = (
-        jb.train(loss, *train, n_outputs=2, eval_set=validation, max_depth=3, **options)
-        .predict(X_test)
-        .T
-    )
-    middle = time.perf_counter()
-    model = NGBRegressor(random_state=seed, **options).fit(
-        *train, X_val=validation[0], Y_val=validation[1]
-    )
-    theirs = model.pred_dist(X_test, max_iter=model.best_val_loss_itr + 1).logpdf(y_test)
-    return (
-        -stats.norm.logpdf(y_test, mean, np.exp(log_scale)).mean(),
-        -theirs.mean(),
-        middle - began,
-        time.perf_counter() - middle,
-    )
+
+    def ours(update):
+        objective = jb.Objective(loss, n_outputs=2, sample=sample)
+        fit = functools.partial(
+            jb.train, objective, *train, eval_set=validation, max_depth=3, update=update
+        )
+        fit(**options | {"n_estimators": 1})  # compiles
+        began = time.perf_counter()
+        mean, log_scale = fit(**options).predict(X_test).T
+        return -stats.norm.logpdf(
+            y_test, mean, np.exp(log_scale)
+        ).mean(), time.perf_counter() - began
+
+    results, began = [ours("auto"), ours("natural")], time.perf_counter()
+    with contextlib.redirect_stdout(io.StringIO()):
+        model = NGBRegressor(random_state=seed, **options).fit(
+            *train, X_val=validation[0], Y_val=validation[1]
+        )
+    theirs = -model.pred_dist(X_test, max_iter=model.best_val_loss_itr + 1).logpdf(y_test).mean()
+    return [(nll, theirs, seconds, time.perf_counter() - began) for nll, seconds in results]
 
 
 def _report(name, runs):
@@ -207,6 +213,6 @@ if __name__ == "__main__":
             study, n_splits = STUDIES[name]
             _report(study.__doc__, np.array([study(seed) for seed in range(n_splits)]))
         else:
-            _report(
-                f"{name} against NGBoost: NLL", np.array([normal(name, seed) for seed in range(5)])
-            )
+            runs = np.array([normal(name, seed) for seed in range(5)])
+            _report(f"{name} against NGBoost: NLL", runs[:, 0])
+            _report(f"{name}, with natural gradients", runs[:, 1])

@@ -125,7 +125,9 @@ def test_early_stopping_watches_the_loss_on_the_last_set():
 def test_callbacks_see_every_round_and_can_stop():
     seen = []
     model = jb.train(
-        squared, *regression(), callbacks=[lambda progress: progress.round == 6, seen.append]
+        squared,
+        *regression(),
+        callbacks=[lambda progress: np.int32(progress.round) == 6, seen.append, str],
     )
     assert (model.n_rounds, model.stop_reason) == (7, "callback")
     assert [progress.scores["train"]["loss"] for progress in seen] == list(
@@ -185,6 +187,12 @@ def test_labels_that_float32_would_blur():
         found - 1.7e9, jb.train(squared, X, y, n_estimators=10).predict(X), atol=1e-4
     )
     assert jnp.ones(1).dtype == jnp.float32
+
+
+def test_a_share_just_short_of_one():
+    y = np.array([0.2, 0.5, 1 - 1e-10])
+    model = jb.train(lambda pred, y: squared(pred, jnp.log1p(-y)), constant(3), y, n_estimators=1)
+    assert model.intercept == pytest.approx(np.log1p(-y).mean())
 
 
 def test_subsample_and_seed():

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -15,21 +14,24 @@ from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.evaluation import Scorer
 from jaxboost.boosting.inputs import TRAIN, UPDATE
-from jaxboost.boosting.loss_params import params_rule
+from jaxboost.boosting.loss_params import OptimiserState, params_rule
 from jaxboost.boosting.metrics import LOSS, Metric
 from jaxboost.boosting.monitor import Scores
+from jaxboost.boosting.origin import margins_of, origin
 from jaxboost.boosting.params import Params, settings_of
 from jaxboost.boosting.problem import Margins, Problem
 from jaxboost.boosting.step import Method, State
 from jaxboost.data.binning import bin_features
+from jaxboost.data.bins import Bins
 from jaxboost.data.dataset import Dataset
-from jaxboost.model.contents import Contents, History, extended
-from jaxboost.model.link import FrozenLink, link_of
+from jaxboost.model.contents import History, extended
+from jaxboost.model.link import FrozenLink
 from jaxboost.model.model import Model
 from jaxboost.objectives import bound
+from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.objectives.objective import Objective
 from jaxboost.objectives.screening import screen
-from jaxboost.trees.forest import Forest, empty_forest, pack
+from jaxboost.trees.forest import Forest, pack
 
 
 class Batch(NamedTuple):
@@ -62,114 +64,40 @@ class Fit:
         dtype: np.dtype,
     ) -> None:
         sets = [data, *eval_sets.values()]
-        rows = [
-            bound.make_rows(
-                objective, own, inputs.loss_weights(own, params.scale_pos_weight), sets, dtype
-            )
-            for own in sets
-        ]
-        loss = bound.freeze(objective, rows[0])
-        losses = [loss] + [
-            loss if own.groups is None else bound.freeze(objective, own) for own in rows[1:]
-        ]
-        for own in zip(losses, sets, rows, strict=True):
-            screen(objective, *own)
+        losses, rows = _bind(objective, sets, params.scale_pos_weight, dtype)
         rule, optimiser_state = params_rule(objective, data, rows[0])
-        method = inputs.method_for(objective, params, loss, rule, dtype)
-        link = link_of(objective, rows[0])
+        method = inputs.method_for(objective, params, losses[0], rule, dtype)
+        self.settings, self.rows, *watched_rows = jax.device_put(
+            (settings_of(params, dtype), *rows)
+        )
+        self.data, self.first = data, origin(objective, params, method, data, self.rows, init_model)
+
+        link = self.first.link
         self.link = link and FrozenLink(link, objective.params, objective.n_outputs, dtype)
         self.scorers = {
             name: Scorer(name, own, objective, metrics, self.link)
             for name, own in eval_sets.items()
         }
-        self.data, self.init_model = data, init_model
-        self.settings, self.rows, *watched_rows = jax.device_put(
-            (settings_of(params, dtype), *rows)
-        )
-        self.watched = tuple(
-            Watched(
-                data.bins if own.X is data.X else bin_features(own.X, data.cuts, for_growth=False),
-                own_rows,
-            )
-            for own, own_rows in zip(sets[1:], watched_rows, strict=True)
-        )
+        watched_bins = [_bins_like(data, own) for own in eval_sets.values()]
+        self.watched = tuple(map(Watched, watched_bins, watched_rows))
 
-        self.first = self._first_contents(objective, params, method)
-        margins = [self._first_margins(own) for own in sets]
-        first_params = self.first.params[-1]
-        if not self.first.memory:
-            memory = start.first_memory(
-                method.update, method.problem(self.rows, jax.device_put(first_params)), margins[0]
-            )
-            self.first = self.first._replace(memory=(memory, *optimiser_state))
+        earlier = Model(self.first)
+        margins, *watched_margins = (margins_of(earlier, own) for own in sets)
+        state = self._first_state(method, margins, optimiser_state)
         method = dataclasses.replace(method, update=method.update.specialised(self.first.memory[0]))
         self.schedule = Schedule(method, tuple(losses[1:]), bool(metrics))
-        # The chunks consume their state, so it must not share memory with the model.
-        owned = jax.tree.map(
-            np.array, (np.int32(self.first.n_rounds), first_params, self.first.memory)
-        )
-        first_round, first_params, carried_memory = jax.device_put(owned)
-        self.carried = (
-            State(first_round, margins[0], first_params, carried_memory),
-            tuple(margins[1:]),
-        )
+        self.carried = (state, tuple(watched_margins))
 
-    def _first_contents(self, objective: Objective, params: Params, method: Method) -> Contents:
-        """The model before this fit's first round, with a memory only if that can be reused."""
-        data, dtype = self.data, self.rows.dtype
-        first_params = bound.first_params(objective, dtype)
-        frozen = [
-            *method.loss.units,
-            *([method.params_rule.function] if method.params_rule else []),
-        ]
-        memory_key = " ".join([params.update, *(own.digest for own in frozen)])
-        width = objective.n_outputs if method.shares_trees else 1
-        if self.init_model is None:
-            problem = method.problem(self.rows, jax.device_put(first_params))
-            intercept = start.choose_intercept(
-                problem, data, objective.n_outputs, params.base_score
-            )
-            forest, history, past_params, memory = (
-                empty_forest(data.cuts.values.dtype, dtype, width),
-                History(),
-                first_params[None],
-                tuple[np.ndarray, ...](),
-            )
-        else:
-            known = self.init_model.contents
-            _check_continuation(known, objective.n_outputs, width, len(first_params), params)
-            intercept, history, past_params = (
-                known.intercept.astype(dtype),
-                known.history,
-                known.params.astype(dtype),
-            )
-            forest = known.forest._replace(value=known.forest.value.astype(dtype))
-            memory = known.memory if known.memory_key == memory_key else ()
-        return Contents(
-            forest=forest,
-            intercept=intercept,
-            link=self.link.link if self.link else None,
-            params=past_params,
-            params_template=objective.params,
-            history=history,
-            memory=memory,
-            memory_key=memory_key,
-            n_features=data.X.shape[1],
-            feature_names=data.feature_names,
-            missing=data.missing,
-            needs_base_margin=data.base_margin is not None,
-            best_iteration=None,
-            stop_reason="completed",
-        )
-
-    def _first_margins(self, data: Dataset) -> Margins:
-        margins = start.constant_margins(self.first.intercept, data)
-        if self.init_model is not None:
-            earlier = Model(
-                self.first._replace(needs_base_margin=self.init_model.contents.needs_base_margin)
-            )
-            margins[:, : len(data)] = earlier.margins(data.X, data.base_margin, 0, earlier.n_rounds)
-        return jnp.array(margins)
+    def _first_state(
+        self, method: Method, margins: Margins, optimiser_state: OptimiserState
+    ) -> State:
+        # The chunks consume their state, so it is made of copies.
+        params = jax.device_put(self.first.params[-1].copy())
+        if not self.first.memory:
+            memory = start.first_memory(method.update, method.problem(self.rows, params), margins)
+            self.first = self.first._replace(memory=(memory, *optimiser_state))
+        carried = jax.device_put(tuple(map(np.array, self.first.memory)))
+        return State(jax.device_put(np.int32(self.first.n_rounds)), margins, params, carried)
 
     def run(self, n_rounds: int) -> Batch:
         """Run at least one round, and at most `n_rounds`."""
@@ -253,18 +181,27 @@ class Fit:
         )
 
 
-def _check_continuation(
-    known: Contents, n_outputs: int, width: int, n_params: int, params: Params
-) -> None:
-    if params.base_score is not None:
-        raise ValueError("base_score has no effect with init_model, which has its own intercept")
-    if len(known.intercept) != n_outputs:
-        raise ValueError(
-            f"init_model has {len(known.intercept)} outputs, and the objective {n_outputs}"
+def _bind(
+    objective: Objective, sets: list[Dataset], scale_pos_weight: float, dtype: np.dtype
+) -> tuple[list[FrozenLoss], list[Rows]]:
+    """The loss and rows of each set. A loss for single rows is the same for all."""
+    losses: list[FrozenLoss] = []
+    all_rows = []
+    for data in sets:
+        rows = bound.make_rows(
+            objective, data, inputs.loss_weights(data, scale_pos_weight), sets, dtype
         )
-    if known.forest.value.shape[1] != width:
-        raise ValueError("init_model was trained with another multi_strategy")
-    if known.params.shape[1] != n_params:
-        raise ValueError(
-            f"init_model has {known.params.shape[1]} loss parameters, and the objective {n_params}"
+        losses.append(
+            losses[0] if losses and rows.groups is None else bound.freeze(objective, rows)
         )
+        screen(objective, losses[-1], data, rows)
+        all_rows.append(rows)
+    return losses, all_rows
+
+
+def _bins_like(training: Dataset, data: Dataset) -> Bins:
+    return (
+        training.bins
+        if data.X is training.X
+        else bin_features(data.X, training.cuts, for_growth=False)
+    )

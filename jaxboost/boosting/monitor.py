@@ -52,6 +52,12 @@ def as_callbacks(callbacks: Callback | Sequence[Callback] | None) -> list[Callba
     return listed
 
 
+def should_stop(callbacks: Sequence[Callback], progress: Progress) -> bool:
+    """Only a boolean counts, so that `lambda progress: log.write(...)` does not end a fit."""
+    answers = [callback(progress) for callback in callbacks]
+    return any(own is True or (getattr(own, "dtype", None) == "bool" and own) for own in answers)
+
+
 class ProgressBar:
     """Shown if `verbose` is true, and by default for a slow fit on a terminal or in a notebook."""
 

@@ -13,7 +13,14 @@ from jaxboost.boosting import inputs
 from jaxboost.boosting.fit import Batch, Fit
 from jaxboost.boosting.inputs import DATASET_OPTIONS, TRAIN
 from jaxboost.boosting.metrics import LOSS, resolve_metrics
-from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, ProgressBar, as_callbacks
+from jaxboost.boosting.monitor import (
+    Callback,
+    EarlyStopping,
+    Progress,
+    ProgressBar,
+    as_callbacks,
+    should_stop,
+)
 from jaxboost.boosting.params import Params, parse_params
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
@@ -155,8 +162,8 @@ def _run(
                 if stopping:
                     stopping.observe(progress)
                     reason = reason if stopping.rounds_left else "early_stopping"
-                for callback in callbacks:
-                    reason = "callback" if callback(progress) else reason
+                if should_stop(callbacks, progress):
+                    reason = "callback"
             bar.advance(len(scores), scores[-1])
     except KeyboardInterrupt:
         if not batches:

@@ -123,6 +123,9 @@ def float32_would_blur(values: Real[np.ndarray, "rows *entry"]) -> bool:
         and max(int(values.max()), -int(values.min())) >= 2**31
     ):
         return True
+    # A share that is just short of 1, or an amount just above 0, must not reach its bound.
+    if values.dtype == np.float64 and (1 - 1e-7 < values.max() < 1 or 0 < values.min() < 1e-37):
+        return True
     sample = values[:: 1 + len(values) // _PRECISION_SAMPLE]
     sample = np.sort(sample.reshape(len(sample), -1).astype(np.float64), axis=0)
     for column in sample.T:

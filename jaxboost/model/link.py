@@ -41,7 +41,7 @@ def link_of(objective: Objective, rows: Rows) -> Link | None:
         for name in sorted(keywords_taken(function, rows.hyper, 1))
     }
     taken = sorted(keywords_taken(function, rows.extras, 1))
-    return Link(function, hyper, {name: np.array(rows.extras[name][:0]) for name in taken})
+    return Link(function, hyper, {name: np.asarray(rows.extras[name])[:0].copy() for name in taken})
 
 
 @functools.lru_cache(maxsize=32)

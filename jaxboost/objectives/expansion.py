@@ -18,6 +18,7 @@ Prediction = Float[Array, "*unit"]
 MAX_EXACT_PRODUCTS = 256
 _PROBES = 16
 _FISHER_DRAWS = 256
+_DRAWS_AT_ONCE = 16  # each takes as much memory as the gradients
 
 
 class Expansion(NamedTuple):
@@ -65,8 +66,15 @@ def _fisher(
     def gradient(key: Array) -> Float[Array, " outputs"]:
         return jax.grad(loss)(pred, y=call_with(draw, (key, pred), keywords)).reshape(-1)
 
-    gradients = jax.vmap(gradient, out_axes=1)(jax.random.split(jax.random.key(0), _FISHER_DRAWS))
-    return (gradients[:, None] * gradients[None]).mean(axis=2)
+    def add_batch(total: Array, keys: Array) -> tuple[Array, None]:
+        gradients = jax.vmap(gradient, out_axes=1)(keys)
+        return total + (gradients[:, None] * gradients[None]).sum(axis=2), None
+
+    keys = jax.random.split(jax.random.key(0), _FISHER_DRAWS).reshape(-1, _DRAWS_AT_ONCE)
+    return (
+        jax.lax.scan(add_batch, jnp.zeros((pred.size, pred.size), pred.dtype), keys)[0]
+        / _FISHER_DRAWS
+    )
 
 
 def expand_unit(

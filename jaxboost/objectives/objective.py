@@ -9,6 +9,8 @@ import numpy as np
 
 RowFunction = Callable[..., Any]
 
+MAX_MATRIX_OUTPUTS = 100  # a matrix per row, and a solve per candidate split
+
 PARAMS, MASK, SAMPLE_WEIGHT, GROUP = RESERVED_KEYWORDS = (
     "params",
     "mask",
@@ -89,6 +91,10 @@ class Objective:
             )
         if self.curvature in ("full", "fisher") and self.coupling != "row":
             raise ValueError(f"curvature={self.curvature!r} needs coupling='row'")
+        if self.curvature in ("full", "fisher") and self.n_outputs > MAX_MATRIX_OUTPUTS:
+            raise ValueError(
+                f"curvature={self.curvature!r} takes at most {MAX_MATRIX_OUTPUTS} outputs"
+            )
         if self.curvature == "fisher" and self.sample is None:
             raise ValueError("the Fisher information needs Objective(sample=...), to draw labels")
 
