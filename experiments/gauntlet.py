@@ -102,10 +102,9 @@ def main(entries: dict[str, Entry], n_seeds: int) -> None:
             ):
                 continue
             constant, ours, rival, theirs = compare(entry, data, scale, n_seeds)
+            has_gained = constant - theirs > 1e-6 * abs(constant)
             share = (
-                f"{(constant - ours) / (constant - theirs):.1%}"
-                if theirs < constant
-                else "no rival gains"
+                f"{(constant - ours) / (constant - theirs):.1%}" if has_gained else "no rival gains"
             )
             print_row(name, data, f"{scale:g}", constant, ours, rival, theirs, share)
 

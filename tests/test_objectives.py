@@ -179,6 +179,11 @@ def test_intercepts_at_any_scale(scale):
     )
 
 
+def test_the_intercept_is_found_from_where_the_curvature_overflows():
+    model = jb.train(losses.normal(), X, 450 + REAL, curvature="fisher", n_estimators=0)
+    np.testing.assert_allclose(model.intercept, [450 + REAL.mean(), np.log(REAL.std())], rtol=1e-3)
+
+
 def test_quantiles_never_cross():
     model = jb.train(losses.quantile([0.45, 0.5]), X, REAL)
     new = regression(seed=1)[0]

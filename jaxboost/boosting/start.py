@@ -67,6 +67,10 @@ def _minimise(
 
     def evaluate(constant: Point) -> Totals:
         terms = problem.expand(offset + constant[:, None])
+        # The curvature only suggests a first step, so the search must not depend on having one.
+        terms = terms._replace(
+            curvature=jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
+        )
         value, g, h = map(
             problem.weighted, (terms.value, terms.gradient, diagonal(terms.curvature))
         )
