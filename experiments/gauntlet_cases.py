@@ -73,8 +73,8 @@ def built_in(name: str, **params: float) -> dict:
     return {"objective": name, **params}
 
 
-# The default update was developed on these, though with other seeds. Losses with a scale of their
-# own take labels scaled only as far as float32 can tell them from a constant or a parabola.
+# The default update was developed on these, though with other seeds. Some losses that have a
+# scale of their own, such as Tukey's, are tried at fewer scales of the labels.
 TUNED = {
     "squared": Entry(
         of_residual(lambda r: r**2 / 2),

@@ -33,7 +33,7 @@ Terms = Callable[[Array], tuple[Margins, Curvature]]
 # and LOSS is the total after the last round; like IS_ROUGH, they are the same for every output.
 RADIUS, REACH, UNIT, EMPHASIS, IS_ROUGH, AGE, LOSS = range(7)
 
-# These three were tuned on `experiments.gauntlet`.
+# These four were tuned on `experiments.gauntlet`.
 _CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XGBoost's is 1
 _ROUGH_UNIT_ROWS = 4.0
 _ROUGH_BOLDNESS = 1.5  # a rough loss's radius settles where the search shortens steps this much

@@ -15,7 +15,7 @@ from jaxboost.trees.kernels.layout import Kernels
 
 @functools.cache
 def _cpu_kernels() -> Kernels:
-    """The CPU kernels, unless this version of XLA no longer accepts their handlers."""
+    """The CPU kernels, unless this version of XLA no longer accepts their handler."""
     try:
         cpu = cast(Kernels, importlib.import_module("jaxboost.trees.kernels.cpu"))
         total = jax.jit(lambda ones: cpu.sum_by_leaf(ones[None], None, 1))(np.ones(16, np.float32))
