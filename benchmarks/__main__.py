@@ -4,11 +4,11 @@ import argparse
 import os
 import platform
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks import measure
+from benchmarks import measure, sweeps
 from benchmarks.cases import Case
 from benchmarks.measure import Figures, in_own_process
 from experiments import datasets
@@ -27,14 +27,17 @@ def _runnable(cases: Iterable[Case]) -> Iterator[Case]:
             yield case
 
 
-def _medians(case: Case, libraries: Iterable[str], passes: int) -> list[Figures]:
+def _medians(
+    case: Case,
+    libraries: Iterable[str],
+    passes: int,
+    run: Callable[..., Figures] = measure.fit_and_predict,
+) -> list[Figures]:
     """The libraries take turns, so that a slow spell of the machine falls on all of them."""
-    runs = [
-        [in_own_process(measure.fit_and_predict, case, library) for library in libraries]
-        for _ in range(passes)
-    ]
+    runs = [[in_own_process(run, case, library) for library in libraries] for _ in range(passes)]
     return [
-        {key: median(run[key] for run in own) for key in own[0]} for own in zip(*runs, strict=True)
+        {key: median(found[key] for found in own) for key in own[0]}
+        for own in zip(*runs, strict=True)
     ]
 
 
@@ -113,7 +116,22 @@ def memory(passes: int) -> None:
         print_row(library, round(found["input"] / 1e6), round(found["extra"] / 1e6), found["first"])
 
 
-SUITES = {suite.__name__: suite for suite in (train, deep, multiclass, strategies, startup, memory)}
+def sweep(passes: int) -> None:
+    print_header("Data", "Run by", "Seconds", "Trees", "Best mean score", "Speed-up")
+    ways = (*sweeps.XGBOOST_WAYS, "auto", "newton")
+    for case in _runnable([Case("spambase"), Case("california")]):
+        results = _medians(case, ways, passes, sweeps.run)
+        fastest_peer = min(own["seconds"] for own in results[: len(sweeps.XGBOOST_WAYS)])
+        for way, own in zip(ways, results, strict=True):
+            is_peer, ratio = way in sweeps.XGBOOST_WAYS, fastest_peer / own["seconds"]
+            name = f"XGBoost, {way}" if is_peer else f"`jb.sweep`, {way}"
+            figures = (f"{own['seconds']:.1f}", round(own["rounds"]), own["score"])
+            print_row(case.name, name, *figures, "" if is_peer else f"**{ratio:.2f}x**")
+
+
+SUITES = {
+    suite.__name__: suite for suite in (train, deep, multiclass, strategies, sweep, startup, memory)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)

@@ -25,7 +25,8 @@ def in_own_process(
     *arguments: Any,
     env: Mapping[str, str] | None = None,
 ) -> Figures:
-    command = [sys.executable, "-m", __name__, json.dumps([measure.__name__, case, *arguments])]
+    call = [measure.__module__, measure.__name__, case, *arguments]
+    command = [sys.executable, "-m", __name__, json.dumps(call)]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, check=True, env={**os.environ, **(env or {})}
     )
@@ -103,5 +104,5 @@ def time_to_loss(case: Case, params: dict[str, Any], goal: float) -> Figures:
 
 
 if __name__ == "__main__":
-    name, fields, *rest = json.loads(sys.argv[1])
-    print(json.dumps(globals()[name](Case(*fields), *rest)))
+    module, name, fields, *rest = json.loads(sys.argv[1])
+    print(json.dumps(getattr(importlib.import_module(module), name)(Case(*fields), *rest)))

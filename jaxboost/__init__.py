@@ -1,18 +1,23 @@
 """Gradient-boosted trees for any loss written in JAX."""
 
-from jaxboost import objectives
+from jaxboost import functional, objectives
 from jaxboost.boosting.metrics import Metric
 from jaxboost.boosting.monitor import Progress
+from jaxboost.boosting.parts import Sums
 from jaxboost.boosting.train import train
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model, load
 from jaxboost.objectives.derivatives import derivatives
 from jaxboost.objectives.objective import Objective
+from jaxboost.studies.ablate import ablate
+from jaxboost.studies.ablation import Ablation
+from jaxboost.studies.sweep import Sweep, sweep
 from jaxboost.tools.adapter import Adapter
 from jaxboost.tools.check import check
 from jaxboost.tools.report import Report
 
 __all__ = [
+    "Ablation",
     "Adapter",
     "Dataset",
     "Metric",
@@ -20,9 +25,14 @@ __all__ = [
     "Objective",
     "Progress",
     "Report",
+    "Sums",
+    "Sweep",
+    "ablate",
     "check",
     "derivatives",
+    "functional",
     "load",
     "objectives",
+    "sweep",
     "train",
 ]

@@ -8,27 +8,37 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxboost.boosting.leaves import moved
+from jaxboost.boosting.method import Method
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import Margins, Problem, map_first_axis
-from jaxboost.boosting.step import Method, Round, State, step
+from jaxboost.boosting.step import Position, Round, State, step
 from jaxboost.data.bins import Bins
 from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.trees.grow import node_capacity
 
-_MAX_ROUNDS = 128
+MAX_ROUNDS = 128
 _MAX_NODES = 1 << 18
 _MAX_KEPT_MARGINS = 1 << 21
 
-Carried = tuple[State, tuple[Margins, ...]]  # with the margins of the evaluation sets
+Carried = tuple[State, tuple[Position, ...]]  # with the positions of the evaluation sets
 
 
-class Schedule(NamedTuple):
+class Program(NamedTuple):
     """What a chunk's compiled code depends on, apart from shapes."""
 
     method: Method
     watched_losses: tuple[FrozenLoss, ...]
     keeps_margins: bool
+
+
+class Order(NamedTuple):
+    """What a chunk is to do. It also ends if the last evaluation set's loss stops falling."""
+
+    settings: Settings
+    n_rounds: Int32[Array, ""]
+    rounds_left: Int32[Array, ""]  # unless that loss falls below `best`
+    patience: Int32[Array, ""]
+    best: Float[Array, ""]
 
 
 class Watched(NamedTuple):
@@ -46,59 +56,62 @@ class Records(NamedTuple):
     watched_margins: tuple[Margins, ...]  # if they were asked for
 
 
+class _Loop(NamedTuple):
+    done: Int32[Array, ""]
+    carried: Carried
+    records: Records
+    rounds_left: Int32[Array, ""]
+    best: Float[Array, ""]
+
+
 def _capacity(method: Method, state: State, kept: tuple[Margins, ...]) -> int:
-    n_outputs, n_rows = state.margins.shape
-    by_nodes = _MAX_NODES // (n_outputs * node_capacity(method.max_depth, n_rows))
+    n_outputs, n_rows = state.position.margins.shape
+    by_nodes = _MAX_NODES // (n_outputs * node_capacity(method.depth_limit, n_rows))
     return max(
-        1, min(_MAX_ROUNDS, by_nodes, _MAX_KEPT_MARGINS // (1 + sum(own.size for own in kept)))
+        1, min(MAX_ROUNDS, by_nodes, _MAX_KEPT_MARGINS // (1 + sum(own.size for own in kept)))
     )
 
 
 def run_chunk(
-    schedule: Schedule,
+    program: Program,
     carried: Carried,
-    settings: Settings,
-    bins: Bins,
+    order: Order,
     rows: Rows,
+    bins: Bins,
     watched: tuple[Watched, ...],
-    n_rounds: Int32[Array, ""],
 ) -> tuple[Int32[Array, ""], Carried, Records]:
-    """Run up to `n_rounds`, stopping when the records are full or after a round that fails."""
-    method = schedule.method
+    """Run the order, stopping early when the records are full or after a round that fails."""
+    method = program.method
 
-    def follow(data: Watched, margins: Margins, made: Round) -> Margins:
+    def follow(data: Watched, position: Position, made: Round) -> Position:
         find = functools.partial(method.kernels.find_leaves, data.bins)
-        return moved(margins, made.values, map_first_axis(find, made.trees.routes))
+        return position.after(made.momentum, made.values, map_first_axis(find, made.trees.routes))
 
     @jax.jit  # so that it is traced once, both for its shapes and for the loop
     def one_round(carried: Carried) -> tuple[Carried, Records]:
-        state, made = step(method, settings, bins, rows, carried[0])
-        margins = tuple(
-            follow(data, own, made) for data, own in zip(watched, carried[1], strict=True)
-        )
-        sets = zip(schedule.watched_losses, watched, margins, strict=True)
+        state, made = step(method, order.settings, bins, rows, carried[0])
+        positions = tuple(follow(*own, made) for own in zip(watched, carried[1], strict=True))
+        margins = tuple(position.margins for position in positions)
         losses = tuple(
             Problem(loss, method.kernels, data.rows, state.params).mean_loss(own)
-            for loss, data, own in sets
+            for loss, data, own in zip(program.watched_losses, watched, margins, strict=True)
         )
-        return (state, margins), Records(made, losses, margins if schedule.keeps_margins else ())
+        return (state, positions), Records(made, losses, margins if program.keeps_margins else ())
 
     shapes = one_round.eval_shape(carried)[1]
     capacity = _capacity(method, carried[0], shapes.watched_margins)
 
-    def running(loop: tuple[Array, Carried, Records]) -> Bool[Array, ""]:
-        done, _, records = loop
-        latest = [
-            losses[jnp.maximum(done - 1, 0)]
-            for losses in (records.made.loss, *records.watched_losses)
-        ]
-        return (done < jnp.minimum(n_rounds, capacity)) & jnp.isfinite(jnp.stack(latest)).all()
+    def running(loop: _Loop) -> Bool[Array, ""]:
+        return (loop.done < jnp.minimum(order.n_rounds, capacity)) & (loop.rounds_left > 0)
 
-    def advance(loop: tuple[Array, Carried, Records]) -> tuple[Array, Carried, Records]:
-        done, carried, records = loop
-        carried, record = one_round(carried)
-        put = functools.partial(lax.dynamic_update_index_in_dim, index=done, axis=0)
-        return done + 1, carried, jax.tree.map(put, records, record)
+    def advance(loop: _Loop) -> _Loop:
+        carried, record = one_round(loop.carried)
+        put = functools.partial(lax.dynamic_update_index_in_dim, index=loop.done, axis=0)
+        losses = jnp.stack([record.made.loss, *record.watched_losses])
+        left = jnp.where(losses[-1] < loop.best, order.patience, loop.rounds_left - 1)
+        left, best = jnp.where(jnp.isfinite(losses).all(), left, 0), jnp.fmin(losses[-1], loop.best)
+        return _Loop(loop.done + 1, carried, jax.tree.map(put, loop.records, record), left, best)
 
     empty = jax.tree.map(lambda like: jnp.zeros((capacity, *like.shape), like.dtype), shapes)
-    return lax.while_loop(running, advance, (jnp.int32(0), carried, empty))
+    start = _Loop(jnp.int32(0), carried, empty, order.rounds_left, order.best)
+    return lax.while_loop(running, advance, start)[:3]

@@ -1,6 +1,7 @@
 """Compiling programs for XLA, and keeping a bounded number of them."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -37,15 +38,30 @@ def _cpu_options(n_margins: int) -> Options:
     return tuple(filter(_is_known, options.items()))
 
 
+class _Jitted:
+    """Threads that make the first call together wait for one of them to compile."""
+
+    def __init__(self, function: Callable[..., Any], options: Options, donates: bool) -> None:
+        # JAX keeps compiled code for as long as the function lives, so each of these has its own.
+        self.function = jax.jit(
+            functools.partial(function),
+            static_argnums=0,
+            donate_argnums=(1,) * donates,
+            compiler_options=dict(options),
+        )
+        self.lock, self.has_run = threading.Lock(), False
+
+    def __call__(self, *arguments: Any) -> Any:
+        with self.lock:
+            if not self.has_run:
+                result, self.has_run = self.function(*arguments), True
+                return result
+        return self.function(*arguments)
+
+
 @functools.lru_cache(maxsize=_CACHED_PROGRAMS)
-def _jitted(
-    function: Callable[..., Any], static: Any, options: Options, donates: bool
-) -> Callable[..., Any]:
-    # JAX keeps compiled code for as long as the function lives, so each entry has its own.
-    own = functools.partial(function)
-    return jax.jit(
-        own, static_argnums=0, donate_argnums=(1,) * donates, compiler_options=dict(options)
-    )
+def _jitted(function: Callable[..., Any], static: Any, options: Options, donates: bool) -> _Jitted:
+    return _Jitted(function, options, donates)
 
 
 def run_compiled(
@@ -55,6 +71,5 @@ def run_compiled(
 
     `size` is the number of margins. If it `donates`, the first argument is consumed.
     """
-    return _jitted(function, static, _cpu_options(size) if on_cpu() else (), donates)(
-        static, *arguments
-    )
+    options = _cpu_options(size) if on_cpu() else ()
+    return _jitted(function, static, options, donates)(static, *arguments)

@@ -1,156 +1,121 @@
-"""One fit in progress: its arrays on the device, and the rounds that it has finished."""
+"""One fit in progress: its state on the device, and the rounds that it has finished."""
 
-import dataclasses
-from collections.abc import Mapping
-from typing import NamedTuple
+import time
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Int32
 
-from jaxboost.boosting import inputs, start
-from jaxboost.boosting.chunks import Records, Schedule, Watched, run_chunk
+from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records, run_chunk
 from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.diagnosis import explain_failure
-from jaxboost.boosting.evaluation import Scorer
 from jaxboost.boosting.inputs import TRAIN, UPDATE
-from jaxboost.boosting.loss_params import OptimiserState, params_rule
-from jaxboost.boosting.metrics import LOSS, Metric
-from jaxboost.boosting.monitor import Scores
-from jaxboost.boosting.origin import margins_of, origin
+from jaxboost.boosting.metrics import LOSS
+from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, Scores, should_stop
 from jaxboost.boosting.params import Params, settings_of
-from jaxboost.boosting.problem import Margins, Problem
-from jaxboost.boosting.step import Method, State
-from jaxboost.data.binning import bin_features
-from jaxboost.data.bins import Bins
-from jaxboost.data.dataset import Dataset
-from jaxboost.model.contents import History, extended
-from jaxboost.model.link import FrozenLink
+from jaxboost.boosting.problem import Problem
+from jaxboost.boosting.setup import Setup
+from jaxboost.model.contents import Addition, History, extended
 from jaxboost.model.model import Model
-from jaxboost.objectives import bound
-from jaxboost.objectives.bound import FrozenLoss, Rows
-from jaxboost.objectives.objective import Objective
-from jaxboost.objectives.screening import screen
-from jaxboost.trees.forest import Forest, pack
+from jaxboost.trees.forest import pack
+
+_SECONDS_PER_CHUNK = 0.3  # Ctrl-C and the progress bar wait for the end of a chunk
+_FIRST_CHUNK_WORK = 3e8  # rows x features x outputs x levels; about that long on a CPU
 
 
-class Batch(NamedTuple):
-    """Some finished rounds."""
-
-    forest: Forest
-    history: History
-    params: Float[np.ndarray, "rounds params"]
+class _Batch(NamedTuple):
+    rounds: Addition
     memory: tuple[np.ndarray, ...]  # after the last of them
-
-    def scores(self) -> list[Scores]:
-        sets = {name: own for name, own in self.history.items() if name != UPDATE}
-        return [
-            {name: {key: float(own[key][i]) for key in own} for name, own in sets.items()}
-            for i in range(len(self.params))
-        ]
 
 
 class Fit:
-    """Everything here must run inside `jax.enable_x64` if `dtype` is float64."""
+    """`params` may differ from the setup's in `Settings`, rounds and patience."""
 
-    def __init__(
-        self,
-        objective: Objective,
-        params: Params,
-        data: Dataset,
-        eval_sets: Mapping[str, Dataset],
-        metrics: Mapping[str, Metric],
-        init_model: Model | None,
-        dtype: np.dtype,
-    ) -> None:
-        sets = [data, *eval_sets.values()]
-        losses, rows = _bind(objective, sets, params.scale_pos_weight, dtype)
-        rule, optimiser_state = params_rule(objective, data, rows[0])
-        method = inputs.method_for(objective, params, losses[0], rule, dtype)
-        self.settings, self.rows, *watched_rows = jax.device_put(
-            (settings_of(params, dtype), *rows)
+    def __init__(self, setup: Setup, params: Params, callbacks: Sequence[Callback] = ()) -> None:
+        job = setup.job
+        self.setup, self.params, self.callbacks = setup, params, callbacks
+        self.carried = setup.first_state()
+        self.n_rounds, self.stop_reason = 0, "completed"
+        self.stopping: EarlyStopping | None = None
+        if params.early_stopping_rounds is not None:
+            maximize = job.watched != LOSS and bool(job.metrics[job.watched].maximize)
+            self.stopping = EarlyStopping(maximize, params.early_stopping_rounds)
+        self._batches: list[_Batch] = []
+        work = job.data.bins.by_feature.size * len(setup.first.intercept) * params.max_depth
+        self._affordable = _FIRST_CHUNK_WORK / work
+
+    @property
+    def is_over(self) -> bool:
+        return self.n_rounds >= self.params.n_estimators or self.stop_reason != "completed"
+
+    def order(self) -> Order:
+        """The next chunk. It runs no round that early stopping or a callback could prevent."""
+        most = 1 if self.callbacks else min(max(int(self._affordable), 1), MAX_ROUNDS)
+        count = 0 if self.is_over else min(most, self.params.n_estimators - self.n_rounds)
+        first, dtype, stopping = (
+            self.setup.first.n_rounds + self.n_rounds,
+            self.dtype,
+            self.stopping,
         )
-        self.data, self.first = data, origin(objective, params, method, data, self.rows, init_model)
-
-        link = self.first.link
-        self.link = link and FrozenLink(link, objective.params, objective.n_outputs, dtype)
-        self.scorers = {
-            name: Scorer(name, own, objective, metrics, self.link)
-            for name, own in eval_sets.items()
-        }
-        watched_bins = [_bins_like(data, own) for own in eval_sets.values()]
-        self.watched = tuple(map(Watched, watched_bins, watched_rows))
-
-        earlier = Model(self.first)
-        margins, *watched_margins = (margins_of(earlier, own) for own in sets)
-        state = self._first_state(method, margins, optimiser_state)
-        method = dataclasses.replace(method, update=method.update.specialised(self.first.memory[0]))
-        self.schedule = Schedule(method, tuple(losses[1:]), bool(metrics))
-        self.carried = (state, tuple(watched_margins))
-
-    def _first_state(
-        self, method: Method, margins: Margins, optimiser_state: OptimiserState
-    ) -> State:
-        # The chunks consume their state, so it is made of copies.
-        params = jax.device_put(self.first.params[-1].copy())
-        if not self.first.memory:
-            memory = start.first_memory(method.update, method.problem(self.rows, params), margins)
-            self.first = self.first._replace(memory=(memory, *optimiser_state))
-        carried = jax.device_put(tuple(map(np.array, self.first.memory)))
-        return State(jax.device_put(np.int32(self.first.n_rounds)), margins, params, carried)
-
-    def run(self, n_rounds: int) -> Batch:
-        """Run at least one round, and at most `n_rounds`."""
-        arguments = (self.settings, self.data.bins, self.rows, self.watched, np.int32(n_rounds))
-        done, self.carried, records = run_compiled(
-            run_chunk,
-            self.schedule,
-            self.carried,
-            *arguments,
-            size=self.carried[0].margins.size,
-            donates=True,
+        settings = settings_of(self.params, dtype, range(first, first + count), MAX_ROUNDS)
+        patience = min(stopping.patience, 2**31 - 1) if stopping else count
+        left = min(stopping.rounds_left, count) if stopping else count
+        # The chunk knows only the loss. It must take another metric never to improve.
+        best = stopping.best_score if stopping and self.setup.job.watched == LOSS else -np.inf
+        return Order._make(
+            (settings, *np.array([count, left, patience], np.int32), dtype.type(best))
         )
-        done = int(done)
-        records = jax.tree.map(lambda record: np.asarray(record)[:done], records)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.setup.job.dtype
+
+    def advance(self) -> None:
+        """Run at least one round."""
+        setup, began, before = self.setup, time.perf_counter(), self.n_rounds
+        arguments = (self.carried, self.order(), setup.rows, setup.job.data.bins, setup.watched)
+        size = self.carried[0].position.margins.size
+        self.absorb(*run_compiled(run_chunk, setup.program, *arguments, size=size, donates=True))
+        seconds = time.perf_counter() - began
+        self._affordable = _SECONDS_PER_CHUNK * (self.n_rounds - before) / seconds
+
+    def absorb(self, done: Int32[Array, ""], carried: Carried, records: Records) -> None:
+        """Take in what a chunk made."""
+        self.carried, count = carried, int(done)
+        records = jax.tree.map(lambda record: np.asarray(record)[:count], records)
         self._raise_unless_finite(records)
-        made = records.made
-        trees, covers = jax.tree.map(
-            lambda own: own.reshape(-1, *own.shape[2:]), (made.trees, made.covers)
-        )
-        forest = pack(
-            trees, made.values.reshape(len(covers), -1, covers.shape[1]), covers, self.data.cuts
-        )
-        return Batch(
-            forest,
-            self._history(records),
-            np.array(made.params),
-            tuple(map(np.array, self.carried[0].memory)),
-        )
+        made, history = records.made, self._history(records)
+        forest = pack(made.trees, made.values, made.covers, self.setup.job.data.cuts)
+        rounds = Addition(forest, history, np.array(made.params), np.array(made.momentum))
+        self._batches.append(_Batch(rounds, tuple(map(np.array, carried[0].memory))))
+        first, self.n_rounds = self.setup.first.n_rounds + self.n_rounds, self.n_rounds + count
+        if self.stopping:
+            scores = history[list(self.setup.scorers)[-1]][self.setup.job.watched]
+            self.stopping.observe(first, scores)
+            self.stop_reason = self.stop_reason if self.stopping.rounds_left else "early_stopping"
+        if self.callbacks and should_stop(self.callbacks, Progress(first, self.latest_scores())):
+            self.stop_reason = "callback"
+
+    def latest_scores(self) -> Scores:
+        history = self._batches[-1].rounds.history
+        sets = {name: own for name, own in history.items() if name != UPDATE}
+        return {name: {key: float(own[key][-1]) for key in own} for name, own in sets.items()}
 
     def _raise_unless_finite(self, records: Records) -> None:
-        (state, watched_margins), method = self.carried, self.schedule.method
+        (state, positions), setup = self.carried, self.setup
+        method = setup.program.method
         if not np.isfinite(records.made.loss[-1]):
-            problem, has_stepped = (
-                method.problem(self.rows, state.params),
-                bool(np.any(records.made.values[-1])),
-            )
-            raise explain_failure(
-                problem, state.margins, f"round {int(state.round) - 1}", has_stepped
-            )
-        for index, name in enumerate(self.scorers):
+            when, has_stepped = f"round {int(state.round) - 1}", np.any(records.made.values[-1])
+            problem = method.problem(setup.rows, state.params)
+            raise explain_failure(problem, state.position.margins, when, bool(has_stepped))
+        for index, name in enumerate(setup.scorers):
             if not np.isfinite(records.watched_losses[index][-1]):
-                problem = Problem(
-                    self.schedule.watched_losses[index],
-                    method.kernels,
-                    self.watched[index].rows,
-                    state.params,
-                )
-                raise explain_failure(
-                    problem,
-                    watched_margins[index],
-                    f"eval_set {name!r} after round {int(state.round) - 1}",
-                    False,
-                )
+                loss, rows = setup.program.watched_losses[index], setup.watched[index].rows
+                problem = Problem(loss, method.kernels, rows, state.params)
+                when = f"eval_set {name!r} after round {int(state.round) - 1}"
+                raise explain_failure(problem, positions[index].margins, when, False)
 
     def _history(self, records: Records) -> History:
         made = records.made
@@ -159,49 +124,18 @@ class Fit:
             for key, own in made.notes.items()
         }
         history = {UPDATE: notes, TRAIN: {LOSS: np.array(made.loss, float)}}
-        for index, (name, scorer) in enumerate(self.scorers.items()):
-            rounds = (
-                zip(records.watched_margins[index], made.params, strict=True)
-                if scorer.metrics
-                else ()
-            )
-            scores = [scorer(np.asarray(margins), np.asarray(params)) for margins, params in rounds]
+        for index, (name, scorer) in enumerate(self.setup.scorers.items()):
+            kept: Any = records.watched_margins[index] if scorer.metrics else ()
+            scores = [scorer(*own) for own in zip(kept, made.params, strict=False)]
             history[name] = {LOSS: np.array(records.watched_losses[index], float)}
             history[name] |= {key: np.array([own[key] for own in scores]) for key in scorer.metrics}
         return history
 
-    def model(self, batches: list[Batch], best_iteration: int | None, stop_reason: str) -> Model:
-        contents = extended(self.first, [batch[:3] for batch in batches])
-        memory = batches[-1].memory if batches else contents.memory
-        return Model(
-            contents._replace(
-                memory=memory, best_iteration=best_iteration, stop_reason=stop_reason
-            ),
-            self.link,
+    def model(self) -> Model:
+        contents = extended(self.setup.first, [batch.rounds for batch in self._batches])
+        contents = contents._replace(
+            memory=self._batches[-1].memory if self._batches else contents.memory,
+            best_iteration=self.stopping.best_round if self.stopping else None,
+            stop_reason=self.stop_reason,
         )
-
-
-def _bind(
-    objective: Objective, sets: list[Dataset], scale_pos_weight: float, dtype: np.dtype
-) -> tuple[list[FrozenLoss], list[Rows]]:
-    """The loss and rows of each set. A loss for single rows is the same for all."""
-    losses: list[FrozenLoss] = []
-    all_rows = []
-    for data in sets:
-        rows = bound.make_rows(
-            objective, data, inputs.loss_weights(data, scale_pos_weight), sets, dtype
-        )
-        losses.append(
-            losses[0] if losses and rows.groups is None else bound.freeze(objective, rows)
-        )
-        screen(objective, losses[-1], data, rows)
-        all_rows.append(rows)
-    return losses, all_rows
-
-
-def _bins_like(training: Dataset, data: Dataset) -> Bins:
-    return (
-        training.bins
-        if data.X is training.X
-        else bin_features(data.X, training.cuts, for_growth=False)
-    )
+        return Model(contents, self.setup.link)

@@ -4,32 +4,25 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
-from jaxboost.boosting.loss_params import ParamsRule
-from jaxboost.boosting.params import Params
-from jaxboost.boosting.step import Method
-from jaxboost.boosting.trust_region import TrustRegion
-from jaxboost.boosting.updates import Classical, Update
 from jaxboost.data.dataset import Dataset
-from jaxboost.objectives.bound import FrozenLoss
 from jaxboost.objectives.objective import Objective
-from jaxboost.objectives.tracing import Traced
-from jaxboost.trees.kernels import choose_kernels
 
 TRAIN, UPDATE = "train", "update"  # keys of the history
+ROW_DATA = ("sample_weight", "extras", "group", "base_margin")
 DATASET_OPTIONS = ("max_bin", "missing")
 
 
 def training_set(X: Any, y: Any, options: Mapping[str, Any]) -> Dataset:
-    given = {name: value for name, value in options.items() if value is not None}
+    """`options` may hold other things besides those that a `Dataset` takes."""
+    names = (*ROW_DATA, *DATASET_OPTIONS)
+    given = {name: options[name] for name in names if options.get(name) is not None}
     if not isinstance(X, Dataset):
         return Dataset(X, y, **given)
     if given or y is not None:
         raise ValueError(
-            f"X is a Dataset, so {next(iter(given), 'y')} must be given to the Dataset and not to "
-            "train"
+            f"X is a Dataset, so {next(iter(given), 'y')} must be given to the Dataset"
         )
     return X
 
@@ -80,12 +73,12 @@ def loss_weights(data: Dataset, scale_pos_weight: float) -> np.ndarray | None:
     )
 
 
-def suited_to_update(objective: Objective, params: Params, curvature: Any) -> Objective:
+def suited_to_update(objective: Objective, update: Any, curvature: Any) -> Objective:
     """The natural gradient takes the Fisher information, unless the user supplies their own.
 
     `curvature` is what was passed to `train`.
     """
-    if params.update != "natural" or callable(curvature):
+    if update != "natural" or callable(curvature):
         return objective
     if curvature not in (None, "fisher"):
         raise ValueError(
@@ -94,45 +87,3 @@ def suited_to_update(objective: Objective, params: Params, curvature: Any) -> Ob
     if objective.sample is None and callable(objective.curvature):
         return objective
     return dataclasses.replace(objective, curvature="fisher")
-
-
-def _shares_trees(objective: Objective, params: Params, loss: FrozenLoss) -> bool:
-    """A matrix needs leaves that hold all outputs; Fisher's can make do with its diagonal."""
-    uses_matrices = loss.has_matrices and params.update not in ("natural", "gradient")
-    needs_sharing = uses_matrices and objective.curvature != "fisher"
-    if needs_sharing and params.multi_strategy == "one_output_per_tree":
-        raise ValueError("a full curvature needs multi_strategy='multi_output_tree'")
-    shares = objective.n_outputs > 1 and (
-        needs_sharing or params.multi_strategy == "multi_output_tree"
-    )
-    if shares and uses_matrices and params.reg_alpha > 0:
-        raise ValueError("reg_alpha cannot be used with a full curvature")
-    return shares
-
-
-def _update(params: Params, dtype: np.dtype) -> Update:
-    if params.update == "auto":
-        return TrustRegion(params.line_search)
-    guard, zero = params.safeguard, np.zeros((), dtype)
-    frozen = (
-        Traced(lambda g, h: jnp.asarray(guard(g, h), dtype).reshape(()), zero, zero)
-        if callable(guard)
-        else guard
-    )
-    return Classical(
-        params.update,
-        frozen,
-        params.line_search or ("tree" if params.update == "natural" else None),
-    )
-
-
-def method_for(
-    objective: Objective, params: Params, loss: FrozenLoss, rule: ParamsRule | None, dtype: np.dtype
-) -> Method:
-    if params.line_search == "leaf" and objective.coupling != "row":
-        raise ValueError(
-            "line_search='leaf' needs a loss for each row; use 'tree' with one that couples them"
-        )
-    shares = _shares_trees(objective, params, loss)
-    update, counts_rows = _update(params, dtype), bool(params.min_child_samples > 1)
-    return Method(loss, update, rule, choose_kernels(), int(params.max_depth), counts_rows, shares)

@@ -1,17 +1,20 @@
 """Trying a round's leaf values against the true loss."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int32
+from jaxtyping import Array, Bool, Float, Int32, Shaped
 
 from jaxboost.boosting.line_search import best_multiples
 from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis, not_before
+from jaxboost.boosting.tangents import held_fixed, quotient, with_derivative
 from jaxboost.trees.gain import Penalties
 
 Values = Float[Array, "outputs nodes"]
 Leaves = Int32[Array, "trees rows"]  # a tree per output, or one for all
+Sample = Shaped[Array, " rows"]  # whether each row is in a round's sample, or how many times
 
 _MAX_HALVINGS = 10
 _WILD = 1e6  # times the loss of all rows
@@ -25,13 +28,18 @@ def moved(margins: Margins, values: Values, leaves: Leaves) -> Margins:
     )
 
 
+def in_sample(sample: Sample, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes rows"]:
+    sample = jnp.broadcast_to(sample, terms.shape)
+    return jnp.where(sample != 0, terms if sample.dtype == bool else sample * terms, 0)
+
+
 def materialised(values: Values) -> Values:
     """Leaf values exactly as they will be stored.
 
     Left as a product, they could be fused into the addition to the margins without being rounded,
     and prediction would differ from training in the last bit.
     """
-    return jnp.where(values == 0, 0, values)
+    return with_derivative(lambda own: jnp.where(own == 0, 0, own), lambda _, own: own, values)
 
 
 class Proposal(NamedTuple):
@@ -39,11 +47,12 @@ class Proposal(NamedTuple):
 
     problem: Problem
     margins: Margins
-    sampled: Bool[Array, " rows"]
+    sample: Sample
     leaves: Leaves
     steps: Values
     gradients: Values
     penalties: Penalties
+    has_drifted: bool  # whether the loss has changed since the end of the last round
 
     def losses_after(self, values: Values) -> PerRow:
         return self.problem.losses(moved(self.margins, values, self.leaves))
@@ -51,11 +60,26 @@ class Proposal(NamedTuple):
     def changes(self, losses: PerRow) -> PerRow:
         """Rows outside the sample have no say, unless the loss couples them to those inside."""
         change = losses - self.problem.losses(self.margins)
-        return jnp.where(self.sampled, change, 0) if self.problem.is_separable else change
+        return in_sample(self.sample, change) if self.problem.is_separable else change
+
+
+def _searched(
+    change: Callable[[Array], Array], slope: Array, proposal: Proposal, n_trials: int
+) -> Array:
+    """The best multiples within the longest step. Those that are short of it have no derivative."""
+    is_limited = proposal.penalties.max_step[:, None] < jnp.inf
+    longest = jnp.where(is_limited, proposal.penalties.max_step[:, None], 1)
+    limits = quotient(longest, jnp.where(is_limited, jnp.abs(proposal.steps), 0), jnp.inf)
+    limit = (
+        limits.reshape(len(slope), -1, slope.shape[1]).min(axis=1) if slope.ndim else limits.min()
+    )
+    found = best_multiples(change, slope, lax.stop_gradient(limit), n_trials)
+    return jnp.where(found == limit, limit, found)
 
 
 def search_leaves(proposal: Proposal, penalised: bool, n_trials: int) -> Values:
     """Each leaf's step, stretched to minimise its rows' loss while other trees stand still."""
+    given, proposal = proposal, held_fixed(proposal)
     problem, steps, penalties = proposal.problem, proposal.steps, proposal.penalties
     n_trees, n_nodes = len(proposal.leaves), steps.shape[1]
     l1, l2 = (penalty[:, None] * penalised for penalty in (penalties.l1, penalties.l2))
@@ -81,22 +105,20 @@ def search_leaves(proposal: Proposal, penalised: bool, n_trials: int) -> Values:
         return map_first_axis(one_tree, jnp.arange(n_trees)) + penalty
 
     slope = by_tree(proposal.gradients * steps + l1 * jnp.abs(steps)).sum(axis=1)
-    limit = by_tree(penalties.max_step[:, None] / jnp.abs(steps)).min(axis=1)
-    return jnp.where(
-        steps == 0, 0, steps * best_multiples(change, slope, limit, n_trials)[tree_of_output]
-    )
+    multiples = _searched(change, slope, given, n_trials)[tree_of_output]
+    return given.steps * jnp.where(steps == 0, 0, multiples)
 
 
 def search_round(proposal: Proposal, n_trials: int) -> Values:
     """All steps, stretched by the one multiple that minimises the loss."""
+    given, proposal = proposal, held_fixed(proposal)
     problem, steps = proposal.problem, proposal.steps
 
     def change(multiple: Float[Array, ""]) -> Float[Array, ""]:
         return problem.total(proposal.changes(proposal.losses_after(multiple * steps)))[0]
 
     slope = problem.total((proposal.gradients * steps).ravel())[0]
-    limit = (proposal.penalties.max_step[:, None] / jnp.abs(steps)).min()
-    return jnp.where(steps == 0, 0, steps * best_multiples(change, slope, limit, n_trials))
+    return given.steps * jnp.where(steps == 0, 0, _searched(change, slope, given, n_trials))
 
 
 class Verified(NamedTuple):
@@ -114,6 +136,18 @@ def halve_harmful(
     No leaf is examined if the total falls by `enough` of what the gradients promise. Where a row's
     change cannot be pinned on one leaf, all leaves stand or fall together.
     """
+
+    def at_same_fractions(found: Verified, proposal: Proposal, values: Values, *_: Any) -> Verified:
+        kept = values * quotient(jnp.abs(found.values), jnp.abs(lax.stop_gradient(values)), 1)
+        total = proposal.problem.total(proposal.losses_after(kept))[0]
+        return found._replace(values=kept, total_loss=total)
+
+    return with_derivative(_halve, at_same_fractions, proposal, values, total_before, enough)
+
+
+def _halve(
+    proposal: Proposal, values: Values, total_before: Array | float, enough: Array
+) -> Verified:
     problem, eps, values = proposal.problem, jnp.finfo(values.dtype).eps, materialised(values)
     by_leaf = problem.is_separable and len(proposal.leaves) == 1
 

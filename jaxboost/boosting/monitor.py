@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 _QUIET_SECONDS = 0.5
@@ -23,8 +23,6 @@ Callback = Callable[[Progress], bool | None]
 
 @dataclasses.dataclass
 class EarlyStopping:
-    data_set: str
-    metric: str
     maximize: bool
     patience: int
     best_round: int | None = None
@@ -36,12 +34,13 @@ class EarlyStopping:
         """How many more rounds are sure to be run."""
         return self.patience - self.rounds_since_best
 
-    def observe(self, progress: Progress) -> None:
-        score = progress.scores[self.data_set][self.metric] * (-1 if self.maximize else 1)
-        if score < self.best_score:
-            self.best_round, self.best_score, self.rounds_since_best = progress.round, score, 0
-        else:
-            self.rounds_since_best += 1
+    def observe(self, first_round: int, scores: Iterable[float]) -> None:
+        for round_, score in enumerate(scores, first_round):
+            signed = -score if self.maximize else score
+            if signed < self.best_score:
+                self.best_round, self.best_score, self.rounds_since_best = round_, signed, 0
+            else:
+                self.rounds_since_best += 1
 
 
 def as_callbacks(callbacks: Callback | Sequence[Callback] | None) -> list[Callback]:
@@ -61,21 +60,18 @@ def should_stop(callbacks: Sequence[Callback], progress: Progress) -> bool:
 class ProgressBar:
     """Shown if `verbose` is true, and by default for a slow fit on a terminal or in a notebook."""
 
-    def __init__(self, n_rounds: int, verbose: bool | None) -> None:
+    def __init__(self, total: int, verbose: bool | None, unit: str = "round") -> None:
         is_watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         self._bar: Any = None
         if verbose or (verbose is None and is_watched):
             from tqdm.auto import tqdm
 
-            self._bar = tqdm(total=n_rounds, unit="round", delay=0 if verbose else _QUIET_SECONDS)
+            self._bar = tqdm(total=total, unit=unit, delay=0 if verbose else _QUIET_SECONDS)
 
-    def advance(self, n_rounds: int, scores: Scores) -> None:
+    def show(self, done: int, scores: Mapping[str, float]) -> None:
         if self._bar is not None:
-            name, last = list(scores.items())[-1]
-            self._bar.set_postfix(
-                {f"{name} {metric}": score for metric, score in last.items()}, refresh=False
-            )
-            self._bar.update(n_rounds)
+            self._bar.set_postfix(scores, refresh=False)
+            self._bar.update(done - self._bar.n)
 
     def close(self) -> None:
         if self._bar is not None:

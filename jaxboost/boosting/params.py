@@ -6,10 +6,13 @@ import numbers
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, UInt32
+from jaxtyping import Array, Float, Float32, Int32, UInt32
 
 from jaxboost.objectives.names import suggestion
+from jaxboost.objectives.objective import keywords_taken
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.trees.grow import MAX_DEPTH
 
@@ -19,6 +22,8 @@ _CHOICES: dict[str, Collection[str]] = {
     "line_search": ("tree", "leaf"),
     "multi_strategy": ("one_output_per_tree", "multi_output_tree"),
 }
+_PARTS = ("row_sampler", "split_criterion", "leaf_solver")
+_MAY_BE_FUNCTIONS = ("learning_rate", "momentum", "update", "safeguard", *_PARTS)
 
 # XGBoost's native interface has other names for these.
 _RENAMED = {
@@ -47,13 +52,15 @@ class Params:
     """The parameters of `train`, which `docs/training.md` explains."""
 
     n_estimators: int = _number(100, 0, 2**31 - 1, whole=True)
-    learning_rate: float = _number(0.1, 0, above=True)
+    learning_rate: float | Callable[..., Any] = _number(0.1, 0, above=True)
+    momentum: float | str | Callable[..., Any] = _number(0.0, 0, 1)
     max_depth: int = _number(6, 1, MAX_DEPTH, whole=True)
     reg_lambda: float = _number(1.0, 0)
     reg_alpha: float = _number(0.0, 0)
     gamma: float = _number(0.0, 0)
     min_child_weight: float = _number(1.0, 0)
     min_child_samples: int = _number(0, 0, whole=True)
+    min_equivalent_samples: float | None = _number(None, 0)
     max_delta_step: float = _number(0.0, 0)
     subsample: float = _number(1.0, 0, 1, above=True)
     colsample_bytree: float = _number(1.0, 0, 1, above=True)
@@ -62,36 +69,86 @@ class Params:
     scale_pos_weight: float = _number(1.0, 0, above=True)
     random_state: int = _number(0, 0, 2**32 - 1, whole=True)
     base_score: Any = None
-    update: str = "auto"
+    update: str | Callable[..., Any] = "auto"
     safeguard: str | Callable[..., Any] = "clip"
     line_search: str | None = None
     multi_strategy: str | None = None
+    row_sampler: Callable[..., Any] | None = None
+    split_criterion: Callable[..., Any] | None = None
+    leaf_solver: Callable[..., Any] | None = None
     hessian_floor: float = _number(1e-6, 0)
     early_stopping_rounds: int | None = _number(None, 1, whole=True)
     early_stopping_metric: Any = None
+
+    def names_taken(self, offered: Collection[str]) -> set[str]:
+        """Those of the offered keywords that one of the user's own parts takes."""
+        parts = [(self.update, 2), (self.row_sampler, 3), (self.leaf_solver, 1)]
+        return {name for part, count in parts for name in keywords_taken(part, offered, count)}
 
 
 class Settings(NamedTuple):
     """The parameters that are traced, so that changing them never recompiles."""
 
-    learning_rate: Float[Array, ""]
+    learning_rate: Float[Array, "*rounds"]
+    momentum: Float[Array, "*rounds"]
+    first_round: Int32[Array, ""]  # the one that those two start at; their last entries stay on
+    max_depth: Int32[Array, ""]
+    random_state: UInt32[Array, ""]
+    colsample: Float32[Array, " 3"]  # by tree, level and node
     reg_lambda: Float[Array, ""]
     reg_alpha: Float[Array, ""]
     gamma: Float[Array, ""]
     min_child_weight: Float[Array, ""]
     min_child_samples: Float[Array, ""]
+    min_equivalent_samples: Float[Array, ""]
     max_delta_step: Float[Array, ""]
     hessian_floor: Float[Array, ""]
     subsample: Float[Array, ""]
-    colsample: Float32[Array, " 3"]  # by tree, level and node
-    random_state: UInt32[Array, ""]
+
+    def at(self, round_: Int32[Array, ""]) -> "Settings":
+        """With the rate and momentum of one round."""
+        rate, momentum = (
+            jnp.atleast_1d(own).at[round_ - self.first_round].get(mode="clip") for own in self[:2]
+        )
+        return self._replace(learning_rate=rate, momentum=momentum)
 
 
-def settings_of(params: Params, dtype: np.dtype) -> Settings:
-    colsample = [params.colsample_bytree, params.colsample_bylevel, params.colsample_bynode]
-    values: list[Any] = [np.asarray(getattr(params, name), dtype) for name in Settings._fields[:-2]]
-    values += [np.array(colsample, np.float32), np.uint32(params.random_state)]
-    return Settings(*values)
+COLSAMPLE = ("colsample_bytree", "colsample_bylevel", "colsample_bynode")
+PLAIN_SETTINGS = Settings._fields[6:]
+
+
+def _by_round(name: str, given: Any, rounds: range, limit: float) -> Float[np.ndarray, " rounds"]:
+    if not callable(given) or not rounds:
+        numbers = np.arange(rounds.start, rounds.stop)
+        is_constant = not isinstance(given, str) and not callable(given)
+        return np.full(len(rounds), given) if is_constant else numbers / (numbers + 3)
+    try:
+        values = np.asarray(jax.vmap(given)(jnp.arange(rounds.start, rounds.stop)))
+    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+        raise TypeError(f"the schedule for {name} must be written with jax.numpy") from error
+    if values.ndim > 1:
+        raise ValueError(f"the schedule for {name} must give one number a round")
+    if (bad := ~((values >= 0) & (values <= limit))).any():
+        raise ValueError(f"{name} is {values[bad][0]} in round {rounds[np.argmax(bad)]}")
+    return values
+
+
+def settings_of(params: Params, dtype: np.dtype, rounds: range, room: int) -> Settings:
+    """The settings for some rounds, in NumPy arrays that have room for so many."""
+    limits = {"learning_rate": float(np.finfo(np.float32).max), "momentum": 1.0}
+    paces = np.zeros((2, room), dtype)
+    for pace, (name, limit) in zip(paces, limits.items(), strict=True):
+        pace[: len(rounds)] = _by_round(name, getattr(params, name), rounds, limit)
+    return Settings._make(
+        [
+            *paces,
+            np.int32(rounds.start),
+            np.int32(params.max_depth),
+            np.uint32(params.random_state),
+            np.array([getattr(params, name) for name in COLSAMPLE], np.float32),
+            *(np.asarray(getattr(params, name) or 0, dtype) for name in PLAIN_SETTINGS),
+        ]
+    )
 
 
 def _check_range(name: str, value: Any, low: float, high: float, above: bool, whole: bool) -> None:
@@ -121,6 +178,14 @@ def _refuse_ignored(params: Params, given: Collection[str]) -> None:
         refuse(name, unguarded, f"with update={params.update!r}; it is for 'newton' and 'hybrid'")
     no_floor = params.safeguard == "none" or callable(params.safeguard)
     refuse("hessian_floor", no_floor, f"with safeguard={params.safeguard!r}")
+    is_replaced = params.min_equivalent_samples is not None
+    refuse("min_child_weight", is_replaced, "with min_equivalent_samples, which replaces it")
+    sampler = params.row_sampler
+    is_unread = sampler is not None and not keywords_taken(sampler, ["subsample"], 3)
+    refuse("subsample", is_unread, "unless row_sampler takes it as a keyword")
+    is_bypassed = params.split_criterion is not None and params.leaf_solver is not None
+    refuse("reg_alpha", is_bypassed, "with a split_criterion and a leaf_solver of your own")
+    refuse("max_delta_step", params.leaf_solver is not None, "on a leaf_solver of your own")
     refuse("curvature", params.update == "gradient", "with update='gradient'")
     refuse(
         "early_stopping_metric",
@@ -139,13 +204,16 @@ def parse_params(given: Mapping[str, Any], others: Collection[str]) -> Params:
     given = {name: value for name, value in given.items() if value is not None}
     own = {name: value for name, value in given.items() if name in fields}
     for name, value in own.items():
-        if "range" in fields[name].metadata:
+        if callable(value) and name in _MAY_BE_FUNCTIONS:
+            continue
+        if name in _PARTS:
+            raise TypeError(f"{name} must be a function, not {value!r}")
+        if name == "momentum" and isinstance(value, str):
+            if value != "nesterov":
+                raise ValueError(f"momentum must be a number or 'nesterov', not {value!r}")
+        elif "range" in fields[name].metadata:
             _check_range(name, value, *fields[name].metadata["range"])
-        elif (
-            name in _CHOICES
-            and value not in _CHOICES[name]
-            and not (name == "safeguard" and callable(value))
-        ):
+        elif name in _CHOICES and value not in _CHOICES[name]:
             raise ValueError(f"unknown {name} {value!r}; {suggestion(str(value), _CHOICES[name])}")
     params = Params(**own)
     _refuse_ignored(params, given)

@@ -33,9 +33,8 @@ class Problem(NamedTuple):
     def expand(self, margins: Margins) -> Expansion:
         # Fits often start at 0, where a smooth loss that is written with `maximum` and `abs` has
         # kinks that cancel, and automatic derivatives that do not.
-        return self.loss.expand(
-            self.rows, jnp.where(margins == 0, _NEARLY_ZERO, margins), self.params
-        )
+        nudged = margins + jnp.where(margins == 0, _NEARLY_ZERO, 0).astype(margins.dtype)
+        return self.loss.expand(self.rows, nudged, self.params)
 
     def weighted(self, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes rows"]:
         weight = jnp.broadcast_to(self.rows.weight, terms.shape)
@@ -60,9 +59,9 @@ class Problem(NamedTuple):
     def mean_loss(self, margins: Margins) -> Float[Array, ""]:
         return self.total(self.losses(margins))[0] / self.rows.loss_divisor
 
-    def thinned(self, stride: int) -> "Problem":
-        """Every `stride`th row of a separable problem."""
-        y, weight, extras = jax.tree.map(lambda array: array[::stride], self.rows[:3])
+    def on_rows(self, index: Any) -> "Problem":
+        """Some rows of a separable problem."""
+        y, weight, extras = jax.tree.map(lambda array: array[index], self.rows[:3])
         return self._replace(rows=self.rows._replace(y=y, weight=weight, extras=extras))
 
 
@@ -74,7 +73,7 @@ def with_diagonal(curvature: Curvature, safe: Margins) -> Curvature:
     """Put in a safeguarded diagonal, and cut back any other entry that is too large for it."""
     if curvature.ndim == 2:
         return safe
-    root = jnp.sqrt(jnp.maximum(safe, 0))
+    root = jnp.where(safe > 0, jnp.sqrt(jnp.where(safe > 0, safe, 1)), 0)
     bound = root[None] * root[:, None]
     return linalg.with_diagonal(jnp.clip(curvature, -bound, bound), safe)
 

@@ -5,6 +5,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
 from jaxboost.boosting.problem import Margins, Problem, diagonal, map_first_axis, shifted
+from jaxboost.boosting.tangents import held_fixed, quotient
 
 Scalar = Float[Array, ""]
 Output = Int32[Array, ""]
@@ -15,10 +16,12 @@ _BEND = 0.2  # of the gradient's size: how far from straight it may become withi
 _CURVED_SHARE = 0.25
 _DOUBLINGS = 40
 _LEAST_ROWS = 1024
+_MOST_PROBES = 1 << 19  # rows x outputs x outputs, since each output is probed alone
 
 
 def _reach(problem: Problem, margins: Margins, output: Output, downhill: Array) -> Scalar:
     """How far rows can descend along one output before their gradients stop changing linearly."""
+    problem, margins, downhill = held_fixed((problem, margins, downhill))
     # A row that sits on a kink is first nudged off it.
     nudge = 8 * jnp.finfo(margins.dtype).eps * jnp.abs(margins[output])
 
@@ -50,11 +53,12 @@ def _useful_step(
     needed: Bool[Array, ""],
 ) -> Scalar:
     """The shortest step with which rows, moving freely, would gain half of what they can."""
+    problem, margins, downhill, unit = held_fixed((problem, margins, downhill, shortest))
     before = problem.losses(margins)
 
     def try_length(doublings: Array, gains: Array) -> Array:
         gain = before - problem.losses(
-            shifted(margins, output, downhill * jnp.ldexp(shortest, doublings))
+            shifted(margins, output, downhill * jnp.ldexp(unit, doublings))
         )
         return gains.at[doublings].set(problem.total(jnp.where(gain > 0, gain, 0))[0])
 
@@ -62,7 +66,19 @@ def _useful_step(
         0, jnp.where(needed, _DOUBLINGS, 0), try_length, jnp.zeros(_DOUBLINGS, margins.dtype)
     )
     gains = jnp.where(jnp.isfinite(gains), gains, 0)
-    return jnp.ldexp(shortest, jnp.argmax(gains >= gains.max() / 2))
+    return shortest * jnp.ldexp(jnp.ones_like(unit), jnp.argmax(gains >= gains.max() / 2))
+
+
+def _thinned(problem: Problem, margins: Margins) -> tuple[Problem, Margins]:
+    """Evenly spaced rows, if there are many and several outputs. Padding does not change which."""
+    n_outputs, n_rows = margins.shape
+    size = max(_LEAST_ROWS, 1 << (_MOST_PROBES // n_outputs**2).bit_length() - 1)
+    if n_outputs < 3 or n_rows <= size or not problem.is_separable:
+        return problem, margins
+    used = n_rows - jnp.argmax(problem.rows.weight[::-1] > 0)
+    spacing = jnp.maximum(used / size, 1).astype(jnp.float32)
+    index = (jnp.arange(size, dtype=jnp.float32) * spacing).astype(jnp.int32)
+    return problem.on_rows(index), margins[:, index]
 
 
 def survey(
@@ -73,12 +89,8 @@ def survey(
     It is smooth if, for every output, a fair share of the gradient lies in rows whose own Newton
     step is within the reach.
     """
-    n_outputs, n_rows = margins.shape
-    if problem.is_separable:
-        # Each output is probed alone, which would otherwise cost the square of their number.
-        stride = max(1, min(n_outputs**2 // 4, n_rows // _LEAST_ROWS))
-        problem, margins = problem.thinned(stride), margins[:, ::stride]
-    terms, outputs = problem.expand(margins), jnp.arange(n_outputs)
+    problem, margins = _thinned(problem, margins)
+    terms, outputs = problem.expand(margins), jnp.arange(len(margins))
     size, h, downhill = (
         jnp.abs(terms.gradient),
         diagonal(terms.curvature),
@@ -92,7 +104,8 @@ def survey(
     is_rough = jnp.any(curved < _CURVED_SHARE * mass)
     if not problem.is_separable:
         return reach, reach, is_rough
-    shortest = jnp.fmin(reach, mass / problem.total(problem.weighted(jnp.abs(h)))[0]) / 4
+    bend = problem.total(problem.weighted(jnp.abs(h)))[0]
+    shortest = jnp.fmin(reach, quotient(mass, bend, jnp.inf)) / 4
     useful = map_first_axis(
         lambda own: _useful_step(problem, margins, own[0], own[1], own[2], is_rough),
         (outputs, downhill, shortest),

@@ -1,6 +1,5 @@
 """`train`: from a loss and arrays to a model."""
 
-import time
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,39 +8,14 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxboost.boosting import inputs
-from jaxboost.boosting.fit import Batch, Fit
-from jaxboost.boosting.inputs import DATASET_OPTIONS, TRAIN
-from jaxboost.boosting.metrics import LOSS, resolve_metrics
-from jaxboost.boosting.monitor import (
-    Callback,
-    EarlyStopping,
-    Progress,
-    ProgressBar,
-    as_callbacks,
-    should_stop,
-)
-from jaxboost.boosting.params import Params, parse_params
+from jaxboost.boosting.fit import Fit
+from jaxboost.boosting.inputs import ROW_DATA, training_set
+from jaxboost.boosting.job import checked_params, make_job, objective_for
+from jaxboost.boosting.monitor import Callback, ProgressBar, as_callbacks
+from jaxboost.boosting.setup import set_up
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
-from jaxboost.objectives.bound import precision_for
-from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
-from jaxboost.objectives.objective import GROUP, PARAMS, Objective, RowFunction
-from jaxboost.objectives.screening import check_keywords
-
-_NAMED_ARGUMENTS = (
-    "sample_weight",
-    "extras",
-    "group",
-    "base_margin",
-    "eval_set",
-    "metrics",
-    "callbacks",
-    "verbose",
-    "init_model",
-)
-_SECONDS_PER_CHUNK = 0.3  # Ctrl-C and the progress bar wait for the end of a chunk
-_FIRST_CHUNK_WORK = 3e8  # rows x features x outputs x levels; about that long on a CPU
+from jaxboost.objectives.objective import Objective, RowFunction
 
 
 def train(
@@ -85,96 +59,30 @@ def train(
     Raises:
         FloatingPointError: If a loss or a derivative is not finite.
     """
-    parsed = parse_params(params, (*OBJECTIVE_OPTIONS, *DATASET_OPTIONS, *_NAMED_ARGUMENTS))
-    row_data = {
-        "sample_weight": sample_weight,
-        "extras": extras,
-        "group": group,
-        "base_margin": base_margin,
-    }
-    data = inputs.training_set(
-        X, y, row_data | {name: params.get(name) for name in DATASET_OPTIONS}
-    )
-    if init_model is not None:
-        if not isinstance(init_model, Model):
-            raise TypeError(
-                f"init_model must be a Model, such as jb.load(path) gives, not {init_model!r}"
-            )
-        known = init_model.contents
-        data = data.like(known.n_features, known.feature_names, known.missing)
-    objective = resolve_objective(
-        objective, {name: params.get(name) for name in OBJECTIVE_OPTIONS}, data.y
-    )
-    eval_sets = inputs.evaluation_sets(eval_set, data)
-    objective = inputs.suited_to_update(objective, parsed, params.get("curvature"))
-    metrics = objective.metrics if metrics is None and eval_sets else metrics
-    named_metrics, watched = resolve_metrics(metrics, parsed.early_stopping_metric)
-    offered = [*data.extras, *(objective.hyper or {}), PARAMS, GROUP]
-    check_keywords(
-        objective,
-        data,
-        [name for metric in named_metrics.values() for name in metric.names_taken(offered)],
-    )
-    listed_callbacks, stopping = as_callbacks(callbacks), None
-    if parsed.early_stopping_rounds is not None:
-        if not eval_sets:
-            raise ValueError("early_stopping_rounds needs an eval_set")
-        maximize = watched != LOSS and bool(named_metrics[watched].maximize)
-        stopping = EarlyStopping(
-            list(eval_sets)[-1], watched, maximize, parsed.early_stopping_rounds
-        )
-    if named_metrics and not eval_sets:
-        eval_sets = {TRAIN: data}
-
-    dtype = precision_for(data)
-    if init_model is not None:
-        dtype = np.result_type(dtype, init_model.intercept)
-    with jax.enable_x64(dtype == np.float64):
-        fit = Fit(objective, parsed, data, eval_sets, named_metrics, init_model, dtype)
-        return _run(
-            fit, parsed, stopping, listed_callbacks, ProgressBar(parsed.n_estimators, verbose)
-        )
+    parsed, listed_callbacks = checked_params(params), as_callbacks(callbacks)
+    row_data = dict(zip(ROW_DATA, (sample_weight, extras, group, base_margin), strict=True))
+    data = training_set(X, y, params | row_data)
+    objective = objective_for(objective, params, data)
+    job = make_job(objective, parsed, data, eval_set, metrics, init_model)
+    with jax.enable_x64(job.dtype == np.float64):
+        fit = Fit(set_up(job), parsed, listed_callbacks)
+        _run(fit, ProgressBar(parsed.n_estimators, verbose))
+    model = fit.model()
+    if model.stop_reason == "interrupted":
+        message = f"training was interrupted; returning the {model.n_rounds} rounds that are done"
+        warnings.warn(message, stacklevel=2)
+    return model
 
 
-def _run(
-    fit: Fit,
-    params: Params,
-    stopping: EarlyStopping | None,
-    callbacks: list[Callback],
-    bar: ProgressBar,
-) -> Model:
-    batches: list[Batch] = []
-    first_round = fit.first.n_rounds
-    done, reason = 0, "completed"
-    affordable = _FIRST_CHUNK_WORK / (fit.data.X.size * len(fit.first.intercept) * params.max_depth)
+def _run(fit: Fit, bar: ProgressBar) -> None:
     try:
-        while done < params.n_estimators and reason == "completed":
-            # No round is run that early stopping or a callback could have prevented.
-            certain = 1 if callbacks else stopping.rounds_left if stopping else params.n_estimators
-            began = time.perf_counter()
-            batches.append(
-                fit.run(min(params.n_estimators - done, certain, max(int(affordable), 1)))
-            )
-            scores = batches[-1].scores()
-            affordable = _SECONDS_PER_CHUNK * len(scores) / (time.perf_counter() - began)
-            for own in scores:
-                progress, done = Progress(first_round + done, own), done + 1
-                if stopping:
-                    stopping.observe(progress)
-                    reason = reason if stopping.rounds_left else "early_stopping"
-                if should_stop(callbacks, progress):
-                    reason = "callback"
-            bar.advance(len(scores), scores[-1])
+        while not fit.is_over:
+            fit.advance()
+            name, scores = list(fit.latest_scores().items())[-1]
+            bar.show(fit.n_rounds, {f"{name} {key}": score for key, score in scores.items()})
     except KeyboardInterrupt:
-        if not batches:
+        if not fit.n_rounds:
             raise
-        reason = "interrupted"
+        fit.stop_reason = "interrupted"
     finally:
         bar.close()
-    model = fit.model(batches, stopping.best_round if stopping else None, reason)
-    if reason == "interrupted":
-        warnings.warn(
-            f"training was interrupted; returning the {model.n_rounds} rounds that are done",
-            stacklevel=3,
-        )
-    return model

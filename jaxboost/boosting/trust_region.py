@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxboost.boosting.joint_leaves import solve_jointly
@@ -23,6 +22,7 @@ from jaxboost.boosting.problem import (
     with_diagonal,
 )
 from jaxboost.boosting.survey import survey
+from jaxboost.boosting.tangents import bounded_loop, quotient
 from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
 
 PerOutput = Float[Array, " outputs"]
@@ -105,39 +105,50 @@ class TrustRegion:
         )
         g, curvature = terms(mass)
         size, own = jnp.abs(g), diagonal(curvature)
-        steps, squares = jnp.where(own > 0, size / own, 0), size * (size * (1 / total)[:, None])
+        steps, squares = quotient(size, own, 0), size * (size * (1 / total)[:, None])
         total_step, dispersion = problem.total(problem.weighted(steps), problem.weighted(squares))
         typical = mass / total_step
         if self.is_rough:
             typical *= _ROUGH_UNIT_ROWS
         else:
-            typical += _CAUTION * dispersion / memory[:, REACH] ** 2
+            typical += _CAUTION * dispersion * (1 / memory[:, REACH]) ** 2
         ceiling = stride * total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
         at_stake = mass * (mass / total)
         emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
         return jnp.fmin(rows.row_weight * typical, ceiling), emphasis
 
+    def _measure(
+        self, context: tuple[Problem, Margins, tuple[Margins, Curvature]], memory: Memory
+    ) -> Memory:
+        problem, margins, quadratic = context
+        stride = 1 + margins.shape[1] // _MEASURED_ROWS if problem.is_separable else 1
+        sample = problem._replace(rows=not_before(memory, problem.rows))
+        sample = sample.on_rows(slice(None, None, stride))
+
+        def terms(after: Array) -> tuple[Margins, Curvature]:
+            # What one fused pass can compute is better computed again than kept in memory.
+            if len(margins) == 1 and problem.is_separable and not self.is_rough:
+                own = not_before(after, margins)[:, ::stride]
+                return self.quadratic(sample, own, memory[:, RADIUS])
+            g, curvature = not_before(after, quadratic)
+            return g[..., ::stride], curvature[..., ::stride]
+
+        unit, emphasis = self.scales(sample, memory, terms, stride)
+        return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
+
     def target(
-        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
+        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins, round_: Array
     ) -> Target:
         radius = memory[:, RADIUS]
         quadratic = self.quadratic(problem, margins, radius)
-        stride = 1 + margins.shape[1] // _MEASURED_ROWS if problem.is_separable else 1
-
-        def measure(memory: Memory) -> Memory:
-            def terms(after: Array) -> tuple[Margins, Curvature]:
-                # What one fused pass can compute is better computed again than kept in memory.
-                if len(margins) == 1 and problem.is_separable and not self.is_rough:
-                    return self.quadratic(sample, not_before(after, margins)[:, ::stride], radius)
-                g, curvature = not_before(after, quadratic)
-                return g[..., ::stride], curvature[..., ::stride]
-
-            sample = problem._replace(rows=not_before(memory, problem.rows)).thinned(stride)
-            unit, emphasis = self.scales(sample, memory, terms, stride)
-            return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
-
         # This loop runs once or not at all. In a conditional, XLA would use only one core.
-        memory = lax.while_loop(lambda memory: memory[0, AGE] > _MAX_AGE, measure, memory)
+        memory = bounded_loop(
+            lambda own: own[0, AGE] > _MAX_AGE,
+            self._measure,
+            (problem, margins, quadratic),
+            memory,
+            1,
+        )
         plain, unit = xgboost_penalties(settings, len(margins)), memory[:, UNIT]
         penalties = plain._replace(
             l2=plain.l2 * unit,
@@ -159,8 +170,7 @@ class TrustRegion:
 
     def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
         problem, rate = proposal.problem, settings.learning_rate
-        # If the loss's parameters have moved, its last total is of no use.
-        before = jnp.nan if problem.params.size else memory[0, LOSS]
+        before = jnp.nan if proposal.has_drifted else memory[0, LOSS]
         verified = halve_harmful(
             proposal,
             rate * self._steps(proposal, memory[:, RADIUS]),
@@ -169,7 +179,7 @@ class TrustRegion:
         )
         lengths = (verified.values, rate * proposal.steps)
         taken, proposed = problem.total(*(jnp.abs(proposal.gradients * own) for own in lengths))
-        stretch = jnp.where(proposed > 0, taken / proposed, 1)
+        stretch = quotient(taken, proposed, 1)
         fields = {
             RADIUS: self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if self.is_rough else 1)),
             LOSS: verified.total_loss,

@@ -13,7 +13,9 @@ from jaxtyping import Array, Float
 
 from jaxboost.boosting.leaves import Proposal, Values, materialised, search_leaves, search_round
 from jaxboost.boosting.params import Settings
+from jaxboost.boosting.parts import RowPart
 from jaxboost.boosting.problem import Curvature, Margins, Problem, diagonal, with_diagonal
+from jaxboost.boosting.tangents import quotient
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.objectives.tracing import Traced
 from jaxboost.trees import linalg
@@ -54,7 +56,7 @@ class Update(Protocol):
         """The rule to compile for the rounds, given the first memory."""
 
     def target(
-        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
+        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins, round_: Array
     ) -> Target:
         """What the trees are fitted to."""
 
@@ -85,11 +87,15 @@ def xgboost_penalties(settings: Settings, n_outputs: int) -> Penalties:
 
 @dataclasses.dataclass(frozen=True)
 class Classical:
-    """Newton, hybrid, gradient and natural steps: taken on trust, in XGBoost's units."""
+    """The classical steps and a user's own: taken on trust, in XGBoost's units."""
 
-    name: str
+    rule: str | RowPart
     safeguard: str | Traced  # a user's is a function of one entry of g and of h
     line_search: str | None
+
+    @property
+    def has_floor(self) -> bool:
+        return self.rule in ("newton", "hybrid") and self.safeguard in ("clip", "abs", "damp")
 
     def init(self, problem: Problem, margins: Margins) -> Memory:
         return jnp.zeros((len(margins), 0), margins.dtype)
@@ -98,18 +104,21 @@ class Classical:
         return self
 
     def target(
-        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins
+        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins, round_: Array
     ) -> Target:
         terms = problem.expand(margins)
         g, h = terms.gradient, diagonal(terms.curvature)
         penalties, ones = xgboost_penalties(settings, len(g)), jnp.ones_like(g)
-        if self.name == "gradient":
+        if isinstance(self.rule, RowPart):
+            g, h, *for_leaves = self.rule(problem.rows, margins, round_, g, h)
+            return Target(g, h, for_leaves[0] if for_leaves else None, penalties, memory, {})
+        if self.rule == "gradient":
             return Target(g, ones, None, penalties, memory, {})
-        if self.name == "natural":
+        if self.rule == "natural":
             natural = (
                 linalg.solve(terms.curvature, g)[0]
                 if terms.curvature.ndim == 3
-                else jnp.where(h > 0, g / h, 0)
+                else quotient(g, h, 0)
             )
             return Target(
                 jnp.where(jnp.isfinite(h), natural, jnp.nan), ones, None, penalties, memory, {}
@@ -125,7 +134,7 @@ class Classical:
             {"guarded": changed / problem.rows.total_weight},
             with_diagonal(terms.curvature, safe),
         )
-        if self.name == "newton":
+        if self.rule == "newton":
             return Target(g, curvature, None, penalties, memory, notes)
         return Target(g, ones, curvature, penalties, memory, notes)
 

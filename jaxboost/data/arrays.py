@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float, Real
+from jaxtyping import Float, Int64, Real
 
 from jaxboost.native.host import aligned_zeros
 
@@ -72,6 +72,13 @@ def per_row(name: str, values: Any, n_rows: int) -> Real[np.ndarray, "rows *entr
     if array.shape[:1] != (n_rows,):
         raise ValueError(f"{name} has shape {array.shape}, but there are {n_rows} rows")
     return array[:, 0] if array.shape[1:] == (1,) else array
+
+
+def as_row_numbers(rows: Any, n_rows: int) -> Int64[np.ndarray, " chosen"]:
+    index = np.asarray(rows)
+    if index.ndim != 1 or (index.size and index.dtype.kind not in "biu"):
+        raise TypeError("rows must be given as a list of their numbers, or as a mask")
+    return np.arange(n_rows)[index if index.size else []]
 
 
 def as_extras(extras: Any, n_rows: int) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Real
 
-from jaxboost.data.bins import BLOCK, Bins, arrange, padded_size
+from jaxboost.data.bins import BLOCK, Bins, arrange
 from jaxboost.data.cuts import Cuts, comparison_dtype
 from jaxboost.native import simd
 from jaxboost.native.compiler import helper, kernel
@@ -102,11 +102,13 @@ def cuts_for(X: np.ndarray, cuts: Cuts) -> Cuts:
         return cuts._replace(values=cuts.values.astype(dtype))
 
 
-def bin_features(X: Real[np.ndarray, "rows features"], cuts: Cuts, for_growth: bool = True) -> Bins:
+def bin_features(
+    X: Real[np.ndarray, "rows features"], cuts: Cuts, n_padded: int, for_growth: bool = True
+) -> Bins:
     """Bin a table. Rows of padding follow the real ones."""
     n_rows, n_features = X.shape
     cuts, features = cuts_for(X, cuts), np.arange(n_features)
-    by_feature = aligned_zeros((n_features, padded_size(n_rows)), np.uint8)
+    by_feature = aligned_zeros((n_features, n_padded), np.uint8)
     by_row = aligned_zeros((by_feature.shape[1] * for_growth, n_features), np.uint8)
     step = BLOCK * max(1, _CELLS_PER_TASK // (BLOCK * n_features))
 

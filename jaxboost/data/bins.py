@@ -4,7 +4,9 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int32, UInt8
+from jaxtyping import Array, Bool, Int32, Int64, UInt8
+
+from jaxboost.native.host import aligned_zeros
 
 MAX_BINS = 256
 BLOCK = 512  # rows are padded to a multiple of this, and kernels take them a block at a time
@@ -13,6 +15,16 @@ CELL_MULTIPLE = 8
 # A histogram has one cell per bin, feature after feature, each padded to CELL_MULTIPLE cells.
 # These are the rows of `Bins.features`. MISSING_CELL is 0 for a feature with nothing missing.
 FIRST_CELL, END_CELL, MISSING_CELL = range(3)
+
+
+class Columns(NamedTuple):
+    """The part of `Bins` that routing rows through a tree needs."""
+
+    by_feature: UInt8[Array, "features rows"]
+
+    @property
+    def n_rows(self) -> int:
+        return self.by_feature.shape[1]
 
 
 class Bins(NamedTuple):
@@ -42,6 +54,14 @@ def padded_size(size: int, least_multiple: int = BLOCK) -> int:
     """Round up a little, so that similar sizes share compiled code."""
     multiple = max(least_multiple, 1 << min(max(size.bit_length() - 5, 0), 16))
     return -(-size // multiple) * multiple
+
+
+def take_rows(bins: Bins, rows: Int64[np.ndarray, " chosen"], n_padded: int) -> Bins:
+    by_row = aligned_zeros((n_padded, bins.n_features), np.uint8)
+    by_feature = aligned_zeros(by_row.shape[::-1], np.uint8)
+    by_row[: len(rows)] = np.asarray(bins.by_row)[rows]
+    by_feature[:] = by_row.T
+    return bins._replace(by_row=jax.device_put(by_row), by_feature=jax.device_put(by_feature))
 
 
 def arrange(

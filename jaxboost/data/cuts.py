@@ -47,6 +47,14 @@ def comparison_dtype(cuts: np.dtype, features: np.dtype) -> np.dtype:
     return np.dtype(np.float32 if np.dtype(np.float32) in dtypes else np.float64)
 
 
+def narrowed(cuts: Cuts, dtype: np.dtype) -> Cuts | None:
+    """The cuts as floats of at most that precision, or None if that would merge any."""
+    with np.errstate(over="ignore"):
+        values = cuts.values.astype(np.float32 if cuts.values.dtype == np.float32 else dtype)
+    is_merged = (values[:, 1:] == values[:, :-1]) & (cuts.values[:, 1:] != cuts.values[:, :-1])
+    return None if is_merged.any() else cuts._replace(values=values)
+
+
 def pack_cuts(
     cuts: list[np.ndarray], has_missing: Bool[np.ndarray, " features"], dtype: np.dtype
 ) -> Cuts:

@@ -1,13 +1,15 @@
 """Everything about a set of rows except their features."""
 
+import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Int64
 
 from jaxboost.data import arrays
+from jaxboost.data.bins import padded_size
 
 
 class Targets:
@@ -27,6 +29,7 @@ class Targets:
         if n_rows == 0:
             raise ValueError("there are no rows")
         self.y = arrays.per_row("y", y, n_rows)
+        self.n_padded = padded_size(n_rows)
         self.extras = arrays.as_extras(extras, n_rows)
         self.sample_weight = (
             None if sample_weight is None else arrays.as_weights(sample_weight, n_rows)
@@ -48,12 +51,14 @@ class Targets:
             return slice(len(self))
         return np.flatnonzero(self.sample_weight)
 
-    def subset(self, rows: Int64[np.ndarray, " rows"]) -> "Targets":
+    def subset(self, rows: ArrayLike) -> Self:
+        """Some of the rows, given by their numbers or by a mask."""
+        numbers, part = arrays.as_row_numbers(rows, len(self)), copy.copy(self)
         columns = {name: getattr(self, name) for name in ("sample_weight", "group", "base_margin")}
-        chosen = {name: own[rows] for name, own in columns.items() if own is not None}
-        return Targets(
-            self.y[rows], extras={name: own[rows] for name, own in self.extras.items()}, **chosen
-        )
+        chosen = {name: own[numbers] for name, own in columns.items() if own is not None}
+        extras = {name: own[numbers] for name, own in self.extras.items()}
+        Targets.__init__(part, self.y[numbers], len(numbers), extras=extras, **chosen)
+        return part
 
     def check_labels(self, valid: np.ndarray, rule: str) -> None:
         """Refuse the first row that counts and whose label is not valid."""

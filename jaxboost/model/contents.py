@@ -17,6 +17,7 @@ class Contents(NamedTuple):
     intercept: Float[np.ndarray, " outputs"]
     link: Link | None
     params: Float[np.ndarray, "rounds_and_start params"]  # the loss's own, flattened
+    momentum: Float[np.ndarray, " rounds"]  # the share of its last move that each round repeated
     params_template: Any  # a pytree of their shapes, or None
     history: History
     memory: tuple[np.ndarray, ...]  # what the update and the optimiser carry to the next round
@@ -36,15 +37,32 @@ class Contents(NamedTuple):
     def n_rounds(self) -> int:
         return len(self.params) - 1
 
+    def forest_after(self, n_rounds: int) -> Forest:
+        """The first rounds' trees, whose sum is the model as it was then."""
+        forest = self.forest.trees(0, n_rounds * self.trees_per_round)
+        if not self.momentum.any():
+            return forest
+        # Every later round repeats a share of a tree's move.
+        weights = np.ones(n_rounds)
+        for index in range(n_rounds - 2, -1, -1):
+            weights[index] += self.momentum[index + 1] * weights[index + 1]
+        by_node = np.repeat(np.repeat(weights, self.trees_per_round), forest.sizes)
+        return forest._replace(value=(forest.value * by_node[:, None]).astype(forest.value.dtype))
 
-def extended(
-    contents: Contents, additions: Sequence[tuple[Forest, History, np.ndarray]]
-) -> Contents:
-    """Append rounds, given as their trees, history and parameters. Scores not kept are NaN."""
-    histories = [
-        (contents.history, contents.n_rounds),
-        *((history, len(params)) for _, history, params in additions),
-    ]
+
+class Addition(NamedTuple):
+    """Some finished rounds."""
+
+    forest: Forest
+    history: History
+    params: Float[np.ndarray, "rounds params"]
+    momentum: Float[np.ndarray, " rounds"]
+
+
+def extended(contents: Contents, additions: Sequence[Addition]) -> Contents:
+    """Append rounds. Scores that were not kept for some of them are NaN there."""
+    parts: list[Any] = [contents, *additions]
+    histories = [(own.history, len(own.momentum)) for own in parts]
     shapes = {
         (name, key): curve.shape[1:]
         for own, _ in histories
@@ -53,11 +71,14 @@ def extended(
     }
     joined: History = {}
     for (name, key), shape in shapes.items():
-        parts = [
+        curves = [
             own[name][key] if key in own.get(name, ()) else np.full((n, *shape), np.nan)
             for own, n in histories
         ]
-        joined.setdefault(name, {})[key] = np.concatenate(parts)
-    forests = [contents.forest, *(forest for forest, _, _ in additions)]
-    params = np.concatenate([contents.params, *(params for _, _, params in additions)])
-    return contents._replace(forest=concatenate(forests), history=joined, params=params)
+        joined.setdefault(name, {})[key] = np.concatenate(curves)
+    return contents._replace(
+        forest=concatenate([own.forest for own in parts]),
+        history=joined,
+        params=np.concatenate([own.params for own in parts]),
+        momentum=np.concatenate([own.momentum for own in parts]),
+    )

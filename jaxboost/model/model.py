@@ -26,7 +26,7 @@ class Model:
 
     contents: Contents
     _link: FrozenLink | None = None
-    _runs: list[BinnedForest] | None = None
+    _runs: tuple[int, list[BinnedForest]] | None = None  # for so many rounds
 
     @property
     def history(self) -> History:
@@ -124,9 +124,11 @@ class Model:
         margins[:] = self.intercept[:, None]
         if base_margin is not None:
             margins += arrays.by_output(base_margin, self.n_outputs).astype(margins.dtype)
-        self._runs = self._runs or bin_forest(self.forest)
+        n_rounds, runs = stop if self.contents.momentum.any() else self.n_rounds, self._runs
+        if runs is None or runs[0] != n_rounds:
+            runs = self._runs = n_rounds, bin_forest(self.contents.forest_after(n_rounds))
         per_round = self.contents.trees_per_round
-        add_trees(self._runs, features, margins, first * per_round, stop * per_round)
+        add_trees(runs[1], features, margins, first * per_round, stop * per_round)
         return margins
 
     def _rounds(self, iteration_range: tuple[int, int] | None) -> tuple[int, int]:

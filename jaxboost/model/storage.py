@@ -19,7 +19,7 @@ from jaxboost.objectives.links import NAMED_LINKS
 from jaxboost.objectives.parameters import flatten
 from jaxboost.trees.forest import Forest
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 _HEADER_FIELDS = (
@@ -51,6 +51,7 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         "header": np.frombuffer(json.dumps(header, default=jax.tree.leaves).encode(), np.uint8),
         "intercept": contents.intercept,
         "params": contents.params,
+        "momentum": contents.momentum,
         **{f"memory_{i}": array for i, array in enumerate(contents.memory)},
         "missing": contents.missing,
         **contents.forest._asdict(),
@@ -60,6 +61,11 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         },
         **{f"link_{i}": array for i, array in enumerate(link_arrays)},
     }
+
+
+def _migrate(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    if header["version"] == 1:
+        arrays["momentum"] = np.zeros(len(arrays["params"]) - 1, arrays["intercept"].dtype)
 
 
 def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents:
@@ -82,6 +88,7 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
         intercept=arrays["intercept"],
         link=link,
         params=arrays["params"],
+        momentum=arrays["momentum"],
         params_template=jax.tree.map(
             lambda shape: np.broadcast_to(0.0, [*map(int, shape.split())]), header["params"]
         ),
@@ -107,6 +114,9 @@ def _check(contents: Contents) -> None:
     require(all(array.dtype == np.int32 and array.ndim == 1 for array in indices), "indices")
     require(forest.value.shape[1:] in ((1,), intercept.shape), "leaves")
     require(contents.params.shape[1:] == flatten(contents.params_template).shape, "loss parameters")
+    momentum = contents.momentum
+    is_share = (momentum >= 0) & (momentum <= 1)
+    require(momentum.shape == (contents.n_rounds,) and is_share.all(), "momentum")
     require(
         (forest.sizes > 0).all()
         and len(forest.sizes) == contents.n_rounds * contents.trees_per_round,
@@ -159,6 +169,7 @@ def read(path: str | os.PathLike[str]) -> Contents:
             raise ValueError(
                 f"it has format version {header['version']}; upgrade jaxboost to read it"
             )
+        _migrate(header, arrays)
         contents = _from_arrays(header, arrays)
         _check(contents)
     except (

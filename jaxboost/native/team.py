@@ -6,8 +6,10 @@ borrowed from XLA's thread pool, and linger briefly, since waking a thread takes
 jobs. There is one board: a fit that finds another using it does the parts itself.
 """
 
+import contextlib
 import os
 import platform
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -40,6 +42,16 @@ def thread_count() -> int:
 _memory = aligned_zeros((64,), np.int64)
 _memory[_THREADS] = thread_count()
 _board = ffi.symbol("board", _memory.ctypes.data)
+
+
+@contextlib.contextmanager
+def shared_by(n_fits: int) -> Iterator[None]:
+    """Meanwhile, a job asks for no more than its share of the cores. No result depends on it."""
+    _memory[_THREADS] = max(thread_count() // n_fits, 1)
+    try:
+        yield
+    finally:
+        _memory[_THREADS] = thread_count()
 
 
 @instruction(lambda address, word: types.int64)

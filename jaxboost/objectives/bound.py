@@ -1,7 +1,7 @@
 """A loss bound to a set of rows."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +10,6 @@ import numpy as np
 from jaxtyping import Array, Float, Real
 
 from jaxboost.data import arrays
-from jaxboost.data.bins import padded_size
 from jaxboost.data.targets import Targets
 from jaxboost.objectives.expansion import Expansion, trace_expansion
 from jaxboost.objectives.groups import Bucket, Groups, lay_out
@@ -147,19 +146,23 @@ def make_rows(
     weight: np.ndarray | None,
     peers: Sequence[Targets],
     dtype: np.dtype,
+    wanted: Collection[str] = (),
 ) -> Rows:
-    """Padded NumPy arrays, in types common to all `peers`, with the extras of the first."""
+    """Padded NumPy arrays, in types common to all `peers`, with the extras of the first.
+
+    Extras that the objective does not take are left out, unless they are `wanted`.
+    """
     if objective.check_labels is not None:
         needed = objective.check_labels.__doc__ or "other labels"
         data.check_labels(objective.check_labels(data.y), f"the objective needs {needed}")
-    n_rows, groups = padded_size(len(data)), None
+    n_rows, groups = data.n_padded, None
 
     def padded(values: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
         return arrays.for_device(
             values, n_rows, arrays.device_dtype(np.result_type(*others), dtype), values[0]
         )
 
-    names = objective.names_taken(peers[0].extras)
+    names = objective.names_taken(peers[0].extras).union(wanted)
     extras = {
         name: padded(data.extras[name], [peer.extras[name] for peer in peers]) for name in names
     }

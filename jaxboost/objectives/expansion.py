@@ -141,6 +141,6 @@ def trace_expansion(
             f"{as_prediction(margins).shape}, y of shape {y.shape} and type {y.dtype}, and the "
             f"keywords {sorted(keywords)} on offer{hint}"
         ) from error
-    if not traced.uses_first_argument():
+    if not traced.uses_argument(0):
         raise ValueError("the loss does not depend on its first argument, the prediction")
     return traced

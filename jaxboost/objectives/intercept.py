@@ -38,6 +38,7 @@ Evaluate = Callable[[Point], Totals]
 class Intercept(NamedTuple):
     point: Point
     is_unbounded: Bool[Array, ""]
+    is_stranded: Bool[Array, ""]  # whether the point is a guess, as the minimum was of no use
     is_finite: Bool[Array, ""]  # whether the loss and its gradient were, at any guess
 
 
@@ -168,5 +169,5 @@ def fit_intercept(evaluate: Evaluate, guesses: Float[Array, "guesses outputs"]) 
     end = lax.while_loop(descending, descend, start)
     far_away = jnp.abs(end.point).max() > _RUNAWAY * (1 + jnp.abs(guesses).max())
     unbounded = (end.totals.loss < 0) & (far_away | (end.totals.loss < -(_RUNAWAY**2)))
-    point = jnp.where(_is_stranded(start, end), start.point, end.point)
-    return Intercept(point, unbounded, usable.any())
+    stranded = _is_stranded(start, end)
+    return Intercept(jnp.where(stranded, start.point, end.point), unbounded, stranded, usable.any())

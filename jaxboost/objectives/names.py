@@ -55,8 +55,8 @@ _UNSIZED: dict[str, tuple[Callable[..., Objective], dict[str, str]]] = {
     "rank:pairwise": (ranking.pairwise, {}),
     "rank:ndcg": (ranking.ndcg, {}),
 }
-_LOSS_OPTIONS = tuple(option for _, options in _UNSIZED.values() for option in options)
-OBJECTIVE_OPTIONS = ("n_outputs", "inverse_link", "curvature", *_LOSS_OPTIONS)
+LOSS_OPTIONS = tuple(option for _, options in _UNSIZED.values() for option in options)
+OBJECTIVE_OPTIONS = ("n_outputs", "inverse_link", "curvature", *LOSS_OPTIONS)
 
 
 def suggestion(name: str, known: Collection[str]) -> str:
@@ -86,7 +86,7 @@ def resolve_objective(objective: Any, options: Mapping[str, Any], y: np.ndarray)
         objective = make(
             **{ours: given.pop(theirs) for theirs, ours in renamed.items() if theirs in given}
         )
-    if unused := set(given) & set(_LOSS_OPTIONS):
+    if unused := set(given) & set(LOSS_OPTIONS):
         raise ValueError(f"{min(unused)} has no effect with this objective")
     if not isinstance(objective, Objective):
         return Objective(objective, **given)

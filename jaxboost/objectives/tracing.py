@@ -42,10 +42,10 @@ class Traced:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Traced) and self.digest == other.digest
 
-    def uses_first_argument(self) -> bool:
-        """Whether the first result is computed from the first argument."""
+    def uses_argument(self, index: int) -> bool:
+        """Whether the first result is computed from that array among the arguments."""
         jaxpr = self.jaxpr.jaxpr
-        reached = {id(jaxpr.invars[0])}
+        reached = {id(jaxpr.invars[index])}
         for equation in jaxpr.eqns:
             if any(id(variable) in reached for variable in equation.invars):
                 reached.update(id(variable) for variable in equation.outvars)

@@ -61,12 +61,15 @@ def concatenate(forests: Sequence[Forest]) -> Forest:
 
 def pack(
     trees: Structure,
-    values: Float[np.ndarray, "trees width nodes"],
-    covers: Float[np.ndarray, "trees nodes"],
+    values: Float[np.ndarray, "rounds outputs nodes"],
+    covers: Float[np.ndarray, "rounds trees nodes"],
     cuts: Cuts,
 ) -> Forest:
-    """Pack a stack of grown trees. The numbering does not depend on the order of growth."""
-    splits, gains = np.asarray(trees.splits), np.asarray(trees.gains)
+    """Pack rounds of grown trees. The numbering does not depend on the order of growth."""
+    splits, gains, covers = (
+        np.asarray(own).reshape(-1, *own.shape[2:]) for own in (trees.splits, trees.gains, covers)
+    )
+    values = values.reshape(len(covers), values.shape[1] // trees.gains.shape[1], values.shape[2])
     owner, parent = np.nonzero(splits[..., LEFT])
     order = np.argsort(owner.astype(np.int64) << 32 | splits[owner, parent, POSITION])
     owner, parent = owner[order], parent[order]

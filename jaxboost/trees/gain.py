@@ -5,8 +5,10 @@ gradients and curvatures. Its score is twice the decrease that this brings. A le
 each of `width` outputs, and H is either a diagonal or a full matrix.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -90,8 +92,10 @@ class Criterion(NamedTuple):
     penalties: Penalties
     is_full: bool
     counts_rows: bool
+    # Replaces the gain: a function of one candidate's two sides, each (G, H, count), and of λ.
+    own_gain: Callable[..., Any] | None = None
 
-    def _unpack(self, sums: Sums) -> tuple[PerOutput, Array, Penalties]:
+    def unpack(self, sums: Sums) -> tuple[PerOutput, Array, Penalties]:
         width = len(self.penalties.l2)
         penalties = Penalties(
             *(own.reshape(width, *(1,) * (sums.ndim - 1)) for own in self.penalties)
@@ -101,7 +105,7 @@ class Criterion(NamedTuple):
 
     def score(self, sums: Sums) -> PerNode:
         """Twice the predicted decrease of the loss; -inf for a leaf that is not allowed."""
-        G, H, penalties = self._unpack(sums)
+        G, H, penalties = self.unpack(sums)
         if self.is_full:
             step, is_convex = linalg.solve(_regularised(H, penalties), G)
             allowed = is_convex & _has_full_curvature(H, penalties)
@@ -114,9 +118,34 @@ class Criterion(NamedTuple):
             else score
         )
 
+    def split_scores(self, left: Sums, right: Sums) -> PerNode:
+        """A split's gain is this less the `baseline` of its node."""
+        scores = self.score(left) + self.score(right)
+        if self.own_gain is None:
+            return scores
+        flat = [own.reshape(len(own), -1) for own in (left, right)]
+        sides = [(*self.unpack(own)[:2], own[-1]) for own in flat]
+        gains = jax.vmap(self.own_gain, (-1, -1, None))(*sides, self.penalties.l2)
+        gains = gains.reshape(scores.shape)
+        has_rows = (self.cover(left) > 0) & (self.cover(right) > 0)
+        return jnp.where((scores > -jnp.inf) & has_rows & (gains < jnp.inf), gains, -jnp.inf)
+
+    def baseline(self, sums: Sums) -> PerNode:
+        return self.score(sums) if self.own_gain is None else jnp.zeros_like(sums[0])
+
+    def might_split(self, sums: Sums) -> Bool[Array, "*nodes"]:
+        """False for a node that cannot hold two leaves, so that it need not be searched."""
+        halves = sums * (0.5 + 1e-6)
+        is_large = jnp.ones(sums.shape[1:], bool)
+        if len(self.penalties.l2) == 1:
+            is_large &= halves[1] >= self.penalties.min_curvature[0]
+        return (
+            is_large & (halves[-1] >= self.penalties.min_count[0]) if self.counts_rows else is_large
+        )
+
     def cover(self, sums: Sums) -> PerNode:
         """The curvature in each node, summed over outputs."""
-        H = self._unpack(sums)[1]
+        H = self.unpack(sums)[1]
         return (linalg.diagonal(H) if self.is_full else H).sum(axis=0)
 
     def least_gain(self, parent_score: PerNode) -> PerNode:
@@ -127,11 +156,11 @@ class Criterion(NamedTuple):
     def value(self, sums: Float[Array, "channels nodes"]) -> Float[Array, "width nodes"]:
         """The step before shrinkage; 0 where there is too little curvature or a sum is NaN."""
         finite = jnp.isfinite(sums).all(axis=0)
-        G, H, penalties = self._unpack(jnp.where(finite[None], sums, 0))
+        G, H, penalties = self.unpack(jnp.where(finite[None], sums, 0))
         if not self.is_full:
-            return jnp.where(
-                _has_curvature(H, penalties), -_pull(G, H, penalties) / (H + penalties.l2), 0
-            )
+            allowed = _has_curvature(H, penalties)
+            step = -(G - _clip(G, penalties.l1)) / jnp.where(allowed, H + penalties.l2, 1)
+            return jnp.where(allowed, _clip(step, penalties.max_step), 0)
         step = -linalg.least_norm_solve(_regularised(H, penalties), G)
         excess = jnp.maximum(jnp.abs(step) / penalties.max_step, 1).max(axis=0)
         return jnp.where(_has_full_curvature(H, penalties)[None], step / excess[None], 0)

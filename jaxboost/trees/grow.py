@@ -85,7 +85,7 @@ def _search(
     bins: Bins,
     criterion: Criterion,
     features: FeatureFilter,
-    max_depth: int,
+    max_depth: Int32[Array, ""],
     growth: _Growth,
 ) -> _Growth:
     """Choose splits for the children of the plan's nodes, and stack those that can go deeper."""
@@ -95,10 +95,10 @@ def _search(
     positions = 2 * jnp.repeat(plan[:, POSITION], 2) + batch % 2
     depth = _depth(positions[1])
 
-    scores = criterion.score(sides[0]) + criterion.score(sides[1])
+    scores = criterion.split_scores(sides[0], sides[1])
     scores = jnp.where(bins.is_candidate[None], scores, -jnp.inf)
     choice = kernels.best_candidates(bins, sides, scores, features(positions, depth))
-    parent_score = criterion.score(tree.sums[nodes].T)
+    parent_score = criterion.baseline(tree.sums[nodes].T)
     gain = choice.score - parent_score
     splits = (nodes >= 0) & (gain >= criterion.least_gain(parent_score)) & (gain > 0)
     splits &= gain < jnp.inf
@@ -113,15 +113,17 @@ def _search(
         _put(tree.gains, nodes, gain, splits),
         _put(tree.sums, children, choice.sums.reshape(len(children), -1), jnp.repeat(splits, 2)),
     )
+    goes_on = splits & (depth + 1 < max_depth) & criterion.might_split(choice.sums.T).any(axis=0)
+    place, n_stacked = _ranks(goes_on)
     return growth._replace(
         tree=tree,
         n_nodes=growth.n_nodes + 2 * n_splits,
-        stack=_put(growth.stack, growth.height + rank, rows, splits),
-        height=growth.height + jnp.where(depth + 1 < max_depth, n_splits, 0),
+        stack=_put(growth.stack, growth.height + place, rows, goes_on),
+        height=growth.height + n_stacked,
     )
 
 
-def _pop(max_depth: int, growth: _Growth) -> _Growth:
+def _pop(max_depth: Int32[Array, ""], growth: _Growth) -> _Growth:
     """Plan to split the nodes on top of the stack that share the topmost's depth."""
     tile = len(growth.plan)
     index = jnp.arange(tile, dtype=jnp.int32)
@@ -140,20 +142,23 @@ def grow(
     sampled: Bool[Array, " rows"],
     features: FeatureFilter,
     criterion: Criterion,
-    max_depth: int,
-    axis_name: str | None = None,
+    max_depth: Int32[Array, ""],
+    depth_limit: int,
+    axis_names: tuple[str, ...] = (),
 ) -> Structure:
     """Grow a tree on the sampled rows. The channels are those that the criterion sums.
 
-    Under `vmap`, name its axis: all trees then step until the last is done, which for the others
+    `max_depth` is at most `depth_limit`, which sizes the arrays.
+
+    Under `vmap`, name its axes: all trees then step until the last is done, which for the others
     changes nothing. Otherwise JAX would copy the workspace at every step to hold them still.
     """
 
     def for_any_tree(condition: Bool[Array, ""]) -> Bool[Array, ""]:
-        return condition if axis_name is None else lax.pmax(condition, axis_name)
+        return lax.pmax(condition, axis_names) if axis_names else condition
 
-    tile = kernels.tile_size(bins, len(channels), max_depth)
-    capacity = Capacity(node_capacity(max_depth, bins.n_rows), tile, 2 * tile * max_depth)
+    tile = kernels.tile_size(bins, len(channels), depth_limit)
+    capacity = Capacity(node_capacity(depth_limit, bins.n_rows), tile, 2 * tile * depth_limit)
     workspace, sides = kernels.open_root(bins, channels, sampled, capacity)
     root_sums = sides[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
     tree = Structure(

@@ -1,5 +1,6 @@
 """Solving many small symmetric systems at once. They lie along the last axes, and so vectorise."""
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
@@ -34,7 +35,7 @@ def solve(matrices: Matrices, vectors: Vectors) -> tuple[Vectors, Bool[Array, "*
     def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         table, definite = state
         pivot = table[k, k]
-        row = table[k] * jnp.where(pivot > noise[k], 1 / pivot, 0)[None]
+        row = table[k] * (1 / jnp.where(pivot > noise[k], pivot, jnp.inf))[None]
         return jnp.where(index == k, row[None], table - table[:, k, None] * row[None]), definite & (
             pivot >= -noise[k]
         )
@@ -47,6 +48,7 @@ def solve(matrices: Matrices, vectors: Vectors) -> tuple[Vectors, Bool[Array, "*
     return table[:, -1], definite
 
 
+@jax.custom_jvp
 def least_norm_solve(
     matrices: Float[Array, "size size systems"], vectors: Float[Array, "size systems"]
 ) -> Float[Array, "size systems"]:
@@ -54,5 +56,17 @@ def least_norm_solve(
     scale = jnp.where(diagonal(matrices) > 0, lax.rsqrt(diagonal(matrices)), 0)
     values, bases = jnp.linalg.eigh(jnp.moveaxis(matrices * scale[None] * scale[:, None], 2, 0))
     along = jnp.einsum("sij,is->sj", bases, vectors * scale, precision="highest")
-    along = jnp.where(jnp.abs(values) > _SINGULAR, along / jnp.abs(values), 0)
+    along *= jnp.where(jnp.abs(values) > _SINGULAR, 1 / jnp.abs(values), 0)
     return scale * jnp.einsum("sij,sj->is", bases, along, precision="highest")
+
+
+@least_norm_solve.defjvp
+def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    # Eigenvectors have no derivative where eigenvalues tie, as they do at every unused node.
+    solution = least_norm_solve(*primals)
+    unit = jnp.broadcast_to(
+        jnp.eye(len(solution), dtype=solution.dtype)[..., None], primals[0].shape
+    )
+    inverse = jax.vmap(least_norm_solve, (None, 0))(primals[0], unit)
+    residual = tangents[1] - (tangents[0] * solution[None]).sum(axis=1)
+    return solution, (inverse * residual[None]).sum(axis=1)

@@ -1,5 +1,9 @@
 """Sums over rows that do not depend on the order of addition, in float32 or float64."""
 
+import functools
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int32
@@ -7,6 +11,7 @@ from jaxtyping import Array, Float, Int32
 from jaxboost.trees.kernels.layout import Kernels
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 3))
 def sum_by_leaf(
     kernels: Kernels,
     channels: Float[Array, "channels rows"],
@@ -24,3 +29,13 @@ def sum_by_leaf(
     sums = kernels.sum_by_leaf(parts, leaves, n_nodes).astype(jnp.float64)
     sums = sums[0] + sums[1]
     return sums[: len(channels)] + sums[len(channels) :]
+
+
+@sum_by_leaf.defjvp
+def _(kernels: Kernels, n_nodes: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (channels, leaves), change = primals, tangents[0]
+    if leaves is None:
+        summed = change.sum(axis=1, keepdims=True)
+    else:
+        summed = jax.ops.segment_sum(change.T, leaves, n_nodes).T
+    return sum_by_leaf(kernels, channels, leaves, n_nodes), summed

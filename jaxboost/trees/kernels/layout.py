@@ -74,7 +74,7 @@ class Kernels(Protocol):
         to direction 1 and its highest bin.
         """
 
-    def find_leaves(self, bins: Bins, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
+    def find_leaves(self, bins: Any, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
         """The leaf that each row reaches."""
 
     def sum_by_leaf(

@@ -1,0 +1,170 @@
+"""A round's trees: their structure, which has no derivative, and then their leaves' steps."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import custom_vmap
+from jaxtyping import Array, Float, Int32
+
+from jaxboost.boosting.leaves import Leaves, Sample, Values, in_sample
+from jaxboost.boosting.method import Method
+from jaxboost.boosting.params import Settings
+from jaxboost.boosting.problem import Problem, diagonal, map_first_axis
+from jaxboost.boosting.sampling import Key, fold_in, sample_features
+from jaxboost.boosting.tangents import with_derivative
+from jaxboost.boosting.updates import Target
+from jaxboost.data.bins import Bins
+from jaxboost.trees import gain
+from jaxboost.trees.gain import Criterion, Penalties
+from jaxboost.trees.grow import Structure, grow
+from jaxboost.trees.kernels.layout import LEFT
+
+GROWN = "grown"  # names the trees to `jax.checkpoint`
+
+
+class Grown(NamedTuple):
+    """Each field has a leading axis of trees."""
+
+    trees: Structure
+    covers: Float[Array, "trees nodes"]
+    leaves: Leaves
+
+
+class _Common(NamedTuple):
+    """What a round's trees have in common."""
+
+    settings: Settings
+    bins: Bins
+    sample: Sample
+
+
+def by_tree(problem: Problem, target: Target, shares_trees: bool) -> Target:
+    """The target with its rows weighted, and a leading axis of trees."""
+    target = Target._make((*jax.tree.map(problem.weighted, target[:3]), *target[3:5], {}))
+    if shares_trees:
+        return jax.tree.map(lambda field: field[None], target)
+    return jax.tree.map(
+        lambda field: (diagonal(field) if field.ndim == 3 else field)[:, None], target
+    )
+
+
+def _grow_tree(
+    method: Method, axis_names: tuple[str, ...], common: _Common, key: Key, target: Target
+) -> Grown:
+    settings, bins, sample = common
+    channels = gain.as_channels(target.gradient, target.split_curvature)
+    if sample.dtype != bool:
+        channels = in_sample(sample, channels)
+    if method.counts_rows:
+        channels = jnp.pad(channels, ((0, 1), (0, 0)), constant_values=1)
+    narrow = Penalties(*(penalty.astype(jnp.float32) for penalty in target.penalties))
+    is_full = target.split_curvature.ndim == 3
+    criterion = Criterion(narrow, is_full, method.counts_rows, method.criterion)
+    tree = grow(
+        method.kernels,
+        bins,
+        channels.astype(jnp.float32),
+        sample.astype(bool),
+        sample_features(key, settings.colsample, bins.n_features),
+        criterion,
+        settings.max_depth,
+        method.depth_limit,
+        axis_names,
+    )
+    return Grown(tree, criterion.cover(tree.sums.T), method.kernels.find_leaves(bins, tree.routes))
+
+
+def _grow_trees(
+    method: Method, axis_names: tuple[str, ...], common: _Common, keys: Array, targets: Target
+) -> Grown:
+    if len(keys) > 1 and method.kernels.grows_together(common.bins, len(keys)):
+        one = functools.partial(_grow_tree, method, (*axis_names, "trees"), common)
+        return jax.vmap(one, axis_name="trees")(keys, targets)
+    return map_first_axis(lambda own: _grow_tree(method, axis_names, common, *own), (keys, targets))
+
+
+def grow_round(
+    method: Method, settings: Settings, bins: Bins, sample: Sample, key: Key, targets: Target
+) -> Grown:
+    """Grow a tree for each of `targets`, as `by_tree` gives them."""
+
+    @custom_vmap
+    def grow_all(*arguments: Any) -> Grown:
+        return _grow_trees(method, (), *arguments)
+
+    # A caller's own `vmap` has no name, without which it would copy the workspace at every node.
+    @grow_all.def_vmap
+    def _(size: int, is_batched: Any, *arguments: Any) -> Any:
+        axes = jax.tree.map(lambda own: 0 if own else None, tuple(is_batched))
+        named = functools.partial(_grow_trees, method, ("fits",))
+        grown = jax.vmap(named, axes, axis_name="fits", axis_size=size)(*arguments)
+        return grown, jax.tree.map(lambda _: True, grown)
+
+    keys = fold_in(key, jnp.arange(len(targets.gradient)))
+    grown = grow_all(*lax.stop_gradient((_Common(settings, bins, sample), keys, targets)))
+    return jax.tree.map(lambda own: checkpoint_name(own, GROWN), grown)
+
+
+def _tree_steps(
+    method: Method,
+    problem: Problem,
+    sample: Sample,
+    keywords: Mapping[str, Any],
+    output: Int32[Array, ""],
+    grown: Grown,
+    target: Target,
+) -> tuple[Values, Values]:
+    tree, g, penalties = grown.trees, target.gradient, target.penalties
+    curvature = target.split_curvature if target.leaf_curvature is None else target.leaf_curvature
+
+    def sum_rows(problem: Problem, sample: Sample, leaves: Array, terms: Array) -> Array:
+        return problem.sum_by_leaf((in_sample(sample, terms),), leaves, n_nodes)[0]
+
+    terms, n_nodes = gain.as_channels(g, curvature), len(tree.gains)
+    if target.leaf_curvature is None and g.dtype == tree.sums.dtype:
+        # Growth has summed them already.
+        sums = with_derivative(
+            lambda known, *_: known,
+            lambda _, known, *arguments: sum_rows(*arguments),
+            *(tree.sums.T[: len(terms)], problem, sample, grown.leaves, terms),
+        )
+    else:
+        sums = sum_rows(problem, sample, grown.leaves, terms)
+    # Growth has applied the least curvature, to the curvature on which it chose splits.
+    if target.leaf_curvature is not None:
+        penalties = penalties._replace(min_curvature=jnp.zeros_like(penalties.l2))
+    solver, is_leaf = Criterion(penalties, curvature.ndim == 3, False), tree.splits[:, LEFT] == 0
+    if method.solver is None:
+        steps = solver.value(sums)
+    else:
+        count = sum_rows(problem, sample > 0, grown.leaves, jnp.ones_like(g[0]))
+        is_leaf &= count > 0
+        # Nodes that hold no rows must not give 0 / 0, whose derivative would spoil the others.
+        G, H, _ = solver.unpack(jnp.where(is_leaf[None], sums, 1))
+        own = {**keywords, "output": output}
+        steps = method.solver((G, H, jnp.maximum(count, 1)), penalties.l2, own, grown.leaves)
+    gradients = jnp.where(jnp.isfinite(sums).all(), sums[: len(g)], jnp.nan)
+    return jnp.where(is_leaf[None], steps, 0), gradients
+
+
+def leaf_steps(
+    method: Method,
+    problem: Problem,
+    sample: Sample,
+    keywords: Mapping[str, Any],
+    grown: Grown,
+    targets: Target,
+) -> tuple[Values, Values]:
+    """Each node's step before shrinkage, and its gradient, which is NaN if any sum is."""
+    one = functools.partial(_tree_steps, method, problem, sample, keywords)
+    trees = (jnp.arange(len(grown.leaves), dtype=jnp.int32), grown, targets)
+    if len(grown.leaves) > 1:
+        steps, gradients = jax.vmap(one)(*trees)
+    else:
+        steps, gradients = one(*jax.tree.map(lambda own: own[0], trees))
+    return steps.reshape(-1, steps.shape[-1]), gradients.reshape(-1, steps.shape[-1])

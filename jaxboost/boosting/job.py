@@ -1,0 +1,75 @@
+"""Everything that a call of `train` asks for, checked."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxboost.boosting import inputs
+from jaxboost.boosting.inputs import DATASET_OPTIONS, ROW_DATA, TRAIN
+from jaxboost.boosting.metrics import Metric, resolve_metrics
+from jaxboost.boosting.params import Params, parse_params
+from jaxboost.data.dataset import Dataset
+from jaxboost.model.model import Model
+from jaxboost.objectives.bound import precision_for
+from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
+from jaxboost.objectives.objective import GROUP, PARAMS, Objective
+from jaxboost.objectives.screening import check_keywords
+
+_TRAIN_ARGUMENTS = (*ROW_DATA, "eval_set", "metrics", "callbacks", "verbose", "init_model")
+
+
+class Job(NamedTuple):
+    objective: Objective
+    params: Params
+    data: Dataset
+    eval_sets: Mapping[str, Dataset]
+    metrics: Mapping[str, Metric]
+    watched: str  # the metric for early stopping
+    init_model: Model | None
+    dtype: np.dtype
+
+
+def checked_params(given: Mapping[str, Any], others: Collection[str] = _TRAIN_ARGUMENTS) -> Params:
+    return parse_params(given, (*OBJECTIVE_OPTIONS, *DATASET_OPTIONS, *others))
+
+
+def objective_for(objective: Any, given: Mapping[str, Any], data: Dataset) -> Objective:
+    """The objective with the options among `given` applied."""
+    options = {name: given.get(name) for name in OBJECTIVE_OPTIONS}
+    resolved = resolve_objective(objective, options, data.y)
+    return inputs.suited_to_update(resolved, given.get("update"), given.get("curvature"))
+
+
+def names_taken_by(metrics: Collection[Metric], objective: Objective, data: Dataset) -> set[str]:
+    offered = [*data.extras, *(objective.hyper or {}), PARAMS, GROUP]
+    return {name for metric in metrics for name in metric.names_taken(offered)}
+
+
+def make_job(
+    objective: Objective,
+    params: Params,
+    data: Dataset,
+    eval_set: Any = None,
+    metrics: Any = None,
+    init_model: Model | None = None,
+    taken_elsewhere: Collection[str] = (),
+) -> Job:
+    dtype = precision_for(data)
+    if init_model is not None:
+        if not isinstance(init_model, Model):
+            raise TypeError(
+                f"init_model must be a Model, such as jb.load(path) gives, not {init_model!r}"
+            )
+        known, dtype = init_model.contents, np.result_type(dtype, init_model.intercept)
+        data = data.like(known.n_features, known.feature_names, known.missing)
+    eval_sets = inputs.evaluation_sets(eval_set, data)
+    metrics = objective.metrics if metrics is None and eval_sets else metrics
+    named, watched = resolve_metrics(metrics, params.early_stopping_metric)
+    taken = names_taken_by(named.values(), objective, data) | params.names_taken(data.extras)
+    check_keywords(objective, data, {*taken, *taken_elsewhere})
+    if params.early_stopping_rounds is not None and not eval_sets:
+        raise ValueError("early_stopping_rounds needs an eval_set")
+    if named and not eval_sets:
+        eval_sets = {TRAIN: data}
+    return Job(objective, params, data, eval_sets, named, watched, init_model, dtype)

@@ -1,0 +1,19 @@
+"""Boosting as pure functions, for `jit`, `vmap` and `grad`. See `docs/functional.md`."""
+
+from jaxboost.functional.ensemble import Binned, Ensemble, binned, predict, to_model
+from jaxboost.functional.fitting import collect, fit, init, step
+from jaxboost.functional.task import Task, prepare
+
+__all__ = [
+    "Binned",
+    "Ensemble",
+    "Task",
+    "binned",
+    "collect",
+    "fit",
+    "init",
+    "predict",
+    "prepare",
+    "step",
+    "to_model",
+]

@@ -1,0 +1,69 @@
+"""The state before the first round, one round, and a whole fit."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxboost.boosting import step as core
+from jaxboost.boosting.growth import GROWN
+from jaxboost.boosting.start import best_constant
+from jaxboost.boosting.step import Position, Round, State
+from jaxboost.functional.ensemble import Ensemble
+from jaxboost.functional.task import Task
+
+
+@jax.jit
+def init(task: Task) -> State:
+    """The state before the first round. Its intercept is NaN if the loss has no minimum."""
+    problem, intercept = task.method.problem(task.rows, task.params), task.start
+    zeros = jnp.zeros((intercept.shape[-1], task.bins.n_rows), intercept.dtype)
+    offset = zeros if task.offset is None else task.offset
+    if intercept.ndim == 2:
+        found = best_constant(problem, offset, task.start)
+        intercept = jnp.where(found.is_finite & ~found.is_unbounded, found.point, jnp.nan)
+    margins = offset + intercept[:, None]
+    memory = (task.method.update.init(problem, margins), *task.optimiser_state)
+    position = Position(margins, zeros if task.has_momentum else None)
+    return State(jnp.int32(0), intercept, position, task.params, memory)
+
+
+@jax.jit
+def step(task: Task, state: State) -> tuple[State, Round]:
+    """Add one round. Gives the next state, and the round's trees, values and mean `loss`."""
+    return core.step(task.method, task.settings, task.bins, task.rows, state)
+
+
+def collect(task: Task, state: State, rounds: Round) -> Ensemble:
+    """The ensemble of some rounds, which are stacked as `lax.scan` stacks them."""
+    # Nothing can be raised here, so a fit that has failed must not predict numbers.
+    values = jnp.where(jnp.isfinite(rounds.loss)[:, None, None], rounds.values, jnp.nan)
+    return Ensemble(
+        intercept=state.intercept,
+        trees=rounds.trees,
+        covers=rounds.covers,
+        values=values,
+        momentum=rounds.momentum if task.has_momentum else None,
+        params=jnp.concatenate([task.params[None], rounds.params]),
+        losses=rounds.loss,
+        cuts=task.cuts,
+        kernels=task.method.kernels,
+        needs_base_margin=task.offset is not None,
+    )
+
+
+@jax.jit
+def fit(task: Task) -> Ensemble:
+    """Run `n_estimators` rounds."""
+
+    # The backward pass keeps the margins and the trees, and works out the rest again.
+    @functools.partial(
+        jax.checkpoint,
+        policy=jax.checkpoint_policies.save_only_these_names(GROWN),
+        prevent_cse=False,
+    )
+    def advance(state: State, _: None) -> tuple[State, Round]:
+        return step(task, state)
+
+    return collect(task, *lax.scan(advance, init(task), length=task.n_rounds))

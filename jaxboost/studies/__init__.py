@@ -1,0 +1,1 @@
+"""Many fits at once: sweeps and ablations. pandas and matplotlib are imported only when used."""

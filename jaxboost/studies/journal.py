@@ -1,0 +1,74 @@
+"""The results file: an SQLite table of finished members, keyed on all that decides their result.
+
+Results of another loss, other data or other parameters have other keys. They are neither used nor
+lost, and a grid can be widened without running any member twice.
+"""
+
+import dataclasses
+import hashlib
+import io
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxboost.objectives.tracing import Traced
+
+
+def _pieces(value: Any) -> Iterator[Any]:
+    yield type(value).__name__.encode()
+    if isinstance(value, jax.Array | np.ndarray):
+        yield f"{value.dtype}{value.shape}".encode()
+        yield np.ascontiguousarray(value).ravel().view(np.uint8)
+    elif isinstance(value, Traced | ModuleType):
+        yield getattr(value, "digest", "").encode()
+    elif isinstance(value, Mapping):
+        yield from _pieces(sorted(value.items(), key=lambda item: item[0]))
+    elif dataclasses.is_dataclass(value):
+        yield from _pieces(vars(value))
+    elif isinstance(value, tuple | list):
+        for item in (len(value), *value):
+            yield from _pieces(item)
+    else:
+        yield repr(value).encode()
+
+
+def fingerprint(*values: Any) -> str:
+    """A digest of nested arrays and frozen functions, which is the same in every process."""
+    digest = hashlib.sha256()
+    for piece in _pieces(values):
+        digest.update(piece)
+    return digest.hexdigest()
+
+
+class Journal:
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self._lock = threading.Lock()
+        try:
+            self._file = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        except sqlite3.Error as error:
+            raise ValueError(f"cannot keep results in {path}: {error}") from error
+        try:
+            self._file.execute("CREATE TABLE IF NOT EXISTS members_1 (key PRIMARY KEY, arrays)")
+        except sqlite3.Error as error:
+            self.close()
+            raise ValueError(f"{path} is not a results file: {error}") from error
+
+    def read(self, key: str) -> dict[str, np.ndarray] | None:
+        with self._lock:
+            row = self._file.execute("SELECT arrays FROM members_1 WHERE key = ?", [key]).fetchone()
+        return row and dict(np.load(io.BytesIO(row[0]), allow_pickle=False))
+
+    def write(self, key: str, arrays: Mapping[str, Any]) -> None:
+        packed = io.BytesIO()
+        np.savez(packed, allow_pickle=False, **arrays)
+        with self._lock:
+            self._file.execute("REPLACE INTO members_1 VALUES (?, ?)", [key, packed.getvalue()])
+
+    def close(self) -> None:
+        self._file.close()

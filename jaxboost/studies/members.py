@@ -1,0 +1,170 @@
+"""One member of a study: a setting, a split and a seed."""
+
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxboost.boosting import start
+from jaxboost.boosting.compilation import run_compiled
+from jaxboost.boosting.evaluation import Scorer
+from jaxboost.boosting.job import Job, make_job, names_taken_by
+from jaxboost.boosting.metrics import LOSS, Metric
+from jaxboost.boosting.params import Params, settings_of
+from jaxboost.boosting.problem import Problem
+from jaxboost.boosting.setup import Setup, bind, set_up
+from jaxboost.data.dataset import Dataset
+from jaxboost.model.model import Model
+from jaxboost.objectives.expansion import as_prediction
+from jaxboost.objectives.objective import GROUP
+from jaxboost.studies.folds import Split
+from jaxboost.studies.journal import fingerprint
+from jaxboost.studies.settings import Setting
+
+HostMargins = Float[np.ndarray, "outputs rows"]
+Judge = Callable[[HostMargins, np.ndarray], float]  # of margins and the loss's parameters
+
+_FINGERPRINTED_ROUNDS = 1 << 20
+
+
+class Member(NamedTuple):
+    setting: int
+    split: int
+    seed: int
+
+
+class Outcome(NamedTuple):
+    score: float
+    validation_score: float
+    n_rounds: int  # in the model that is scored
+    rounds_run: int
+    seconds: float
+    error: str  # why it diverged, or ""
+    predictions: np.ndarray | None  # for the test rows
+
+
+def failure(error: str) -> Outcome:
+    return Outcome(np.nan, np.nan, 0, 0, np.nan, error, None)
+
+
+def _mean_loss(static: Any, rows: Any, margins: Array, params: Array) -> Array:
+    return Problem._make((*static, rows, params)).mean_loss(margins)
+
+
+def _judge(setup: Setup, data: Dataset, metric: Metric | None) -> Judge:
+    if metric is not None:
+        scorer = Scorer("held-out", data, setup.job.objective, {"score": metric}, setup.link)
+        return lambda margins, params: scorer(margins, params)["score"]
+    (loss,), (rows,) = bind(setup.job, [data])
+    static = (loss, setup.program.method.kernels)
+
+    def mean_loss(margins: HostMargins, params: np.ndarray) -> float:
+        padded = np.pad(margins, ((0, 0), (0, data.n_padded - len(data))), "edge")
+        return float(run_compiled(_mean_loss, static, rows, padded, params, size=padded.size))
+
+    return mean_loss
+
+
+class Bench:
+    """One split, set up for the settings that share a key."""
+
+    def __init__(self, job: Job, held_out: dict[str, Dataset], metric: Metric | None) -> None:
+        self.precision = functools.partial(jax.enable_x64, job.dtype == np.float64)
+        with self.precision():
+            self.setup, self.held_out = set_up(job), held_out
+            self.judges = {name: _judge(self.setup, own, metric) for name, own in held_out.items()}
+
+    def margins(self, model: Model, name: str, n_rounds: int) -> HostMargins:
+        data = self.held_out[name]
+        return model.margins(data.X, data.base_margin, 0, n_rounds)
+
+    def record(self, model: Model, seconds: float) -> dict[str, Any]:
+        """What the results file keeps. Scores are not kept, as the metric may have been edited."""
+        used = model.n_rounds if model.best_iteration is None else model.best_iteration + 1
+        margins = {name: self.margins(model, name, used) for name in self.held_out}
+        counts = {"n_rounds": used, "rounds_run": model.n_rounds, "seconds": seconds}
+        return {**margins, **counts, "params": model.contents.params[used]}
+
+    def outcome(self, record: dict[str, Any]) -> Outcome:
+        if "error" in record:
+            return failure(str(record["error"]))
+        margins, params, link = record["test"], record["params"], self.setup.link
+        with np.errstate(all="ignore"):
+            scores = {name: judge(record[name], params) for name, judge in self.judges.items()}
+        if not np.isfinite(list(scores.values())).all():
+            return failure(f"a score is not finite: {scores}")
+        extras = self.held_out["test"].extras
+        return Outcome(
+            scores["test"],
+            scores.get("validation", np.nan),
+            int(record["n_rounds"]),
+            int(record["rounds_run"]),
+            float(record["seconds"]),
+            "",
+            np.asarray(as_prediction(margins)) if link is None else link(margins, extras, params),
+        )
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        setup, job, first = self.setup, self.setup.job, self.setup.first
+        # A metric is any Python function, so it is known by its score of fixed, random margins.
+        probes = [job.watched != LOSS and job.metrics[job.watched].maximize]
+        for name, scorer in setup.scorers.items():
+            margins = start.constant_margins(first.intercept, job.eval_sets[name])
+            noise = np.random.default_rng(0).uniform(0, 0.5, margins.shape).astype(margins.dtype)
+            with np.errstate(all="ignore"):
+                probes.append(scorer(margins + noise, first.params[0]))  # type: ignore[arg-type]
+        method = dataclasses.replace(setup.program.method, depth_limit=0)
+        sets = [
+            (own.bins, own.cuts, own.base_margin, len(own))
+            for own in (job.data, *self.held_out.values())
+        ]
+        begins = (first.intercept, first.params, first.memory, job.params.momentum != 0)
+        return fingerprint(method, setup.rows, setup.watched, begins, sets, probes)
+
+    def key(self, params: Params) -> str:
+        """Of the results file."""
+        n_rounds = min(params.n_estimators, _FINGERPRINTED_ROUNDS)
+        settings = settings_of(params, self.setup.job.dtype, range(n_rounds), n_rounds)
+        limits = (int(params.n_estimators), int(params.early_stopping_rounds or 0))
+        return fingerprint(self._fingerprint, settings, limits)
+
+
+class Fold:
+    """One split's rows, and the benches on them. Each is made when a thread first needs it."""
+
+    def __init__(
+        self, data: Mapping[int, Dataset], split: Split, sizes: list[int], metric: Metric | None
+    ) -> None:
+        self._data, self._split, self._sizes, self._metric = data, split, sizes, metric
+        self._made: dict[Hashable, Any] = {}
+        self._locks: dict[Hashable, threading.Lock] = {}
+
+    def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._made:
+                self._made[key] = make()
+            return self._made[key]
+
+    def _parts(self, max_bin: int) -> dict[str, Dataset]:
+        named = zip(Split._fields, self._split, self._sizes, strict=True)
+        return {
+            name: self._data[max_bin].subset(rows, size) for name, rows, size in named if len(rows)
+        }
+
+    def job(self, setting: Setting) -> tuple[Job, dict[str, Dataset]]:
+        """With the held-out sets."""
+        held_out = dict(self._once(setting.max_bin, lambda: self._parts(setting.max_bin)))
+        train, objective = held_out.pop("train"), setting.objective
+        params = dataclasses.replace(setting.params, max_depth=setting.depth_limit)
+        watched = held_out["validation"] if params.early_stopping_rounds else None
+        taken = names_taken_by([self._metric] if self._metric else [], objective, train)
+        return make_job(objective, params, train, watched, [], None, {GROUP, *taken}), held_out
+
+    def bench(self, setting: Setting) -> Bench:
+        return self._once(setting.setup_key, lambda: Bench(*self.job(setting), self._metric))
