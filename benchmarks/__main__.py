@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks import measure, sweeps
+from benchmarks import measure, sweeps, tables
 from benchmarks.cases import Case
 from benchmarks.measure import Figures, in_own_process
 from experiments import datasets
@@ -116,6 +116,28 @@ def memory(passes: int) -> None:
         print_row(library, round(found["input"] / 1e6), round(found["extra"] / 1e6), found["first"])
 
 
+def frames(passes: int) -> None:
+    print_header("Data", "Fit, s: " + " / ".join(LIBRARIES), "Speed-up", "Test AUC", "Peak, MB")
+    for case in _runnable(tables.CASES):
+        ours, *peers = results = _medians(case, LIBRARIES, passes, tables.fit)
+        print_row(
+            case.name,
+            " / ".join(f"{own['fit']:.3g}" for own in results),
+            " / ".join(f"**{own['fit'] / ours['fit']:.2f}x**" for own in peers),
+            " / ".join(f"{own['auc']:.4f}" for own in results),
+            " / ".join(f"{own['extra'] / 1e6:.0f}" for own in results),
+        )
+
+
+def serving(passes: int) -> None:
+    print_header("Data", "Job", "ms: jaxboost / xgboost", "Speed-up")
+    for case in _runnable([Case("100000x28"), Case("adult, pandas"), tables.CASES[2]]):
+        ours, theirs = _medians(case, LIBRARIES[:2], passes, tables.serve)
+        for job in ours:
+            times = f"{1e3 * ours[job]:.3g} / {1e3 * theirs[job]:.3g}"
+            print_row(case.name, job, times, f"**{theirs[job] / ours[job]:.1f}x**")
+
+
 def sweep(passes: int) -> None:
     print_header("Data", "Run by", "Seconds", "Trees", "Best mean score", "Speed-up")
     ways = (*sweeps.XGBOOST_WAYS, "auto", "newton")
@@ -130,7 +152,8 @@ def sweep(passes: int) -> None:
 
 
 SUITES = {
-    suite.__name__: suite for suite in (train, deep, multiclass, strategies, sweep, startup, memory)
+    suite.__name__: suite
+    for suite in (train, deep, multiclass, strategies, frames, serving, sweep, startup, memory)
 }
 
 if __name__ == "__main__":

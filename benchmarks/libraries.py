@@ -55,7 +55,9 @@ def xgboost(case: Case, data: Split) -> Predictor:
     }
     if data.n_classes > 2:
         params |= {"objective": "multi:softprob", "num_class": data.n_classes}
-    return xgb.train(params, xgb.QuantileDMatrix(data.X, data.y), case.rounds).inplace_predict
+    return xgb.train(
+        params, xgb.QuantileDMatrix(data.X, data.y, enable_categorical=True), case.rounds
+    ).inplace_predict
 
 
 def lightgbm(case: Case, data: Split) -> Predictor:

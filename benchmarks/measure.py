@@ -33,7 +33,7 @@ def in_own_process(
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def _timed(function: Callable[[], Any]) -> tuple[float, Any]:
+def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     began = time.perf_counter()
     result = function()
     return time.perf_counter() - began, result
@@ -43,21 +43,21 @@ def fit_and_predict(case: Case, library: str) -> Figures:
     """Warm times, after a first fit that also compiles. Prediction is of the training rows."""
     data, fit = load(case), getattr(libraries, library)
     importlib.import_module(library)
-    first, predict = _timed(lambda: fit(case, data))
-    seconds = median(_timed(lambda: fit(case, data))[0] for _ in range(case.repeats))
+    first, predict = timed(lambda: fit(case, data))
+    seconds = median(timed(lambda: fit(case, data))[0] for _ in range(case.repeats))
     loss = libraries.log_loss(predict(data.X_test), data.y_test)
     predict(data.X)
-    predicting = median(_timed(lambda: predict(data.X))[0] for _ in range(_PREDICTIONS))
+    predicting = median(timed(lambda: predict(data.X))[0] for _ in range(_PREDICTIONS))
     return {"first": first, "fit": seconds, "loss": loss, "predict": predicting}
 
 
 def first_model(case: Case) -> Figures:
     data = load(case)
-    importing, _ = _timed(lambda: importlib.import_module("jaxboost"))
-    return {"import": importing, "first": _timed(lambda: libraries.jaxboost(case, data))[0]}
+    importing, _ = timed(lambda: importlib.import_module("jaxboost"))
+    return {"import": importing, "first": timed(lambda: libraries.jaxboost(case, data))[0]}
 
 
-def _resident_bytes(field: str) -> int:
+def resident_bytes(field: str) -> int:
     lines = Path("/proc/self/status").read_text().splitlines()
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
@@ -67,11 +67,11 @@ def peak_memory(case: Case, library: str) -> Figures:
     data = load(case)
     importlib.import_module(library)
     Path("/proc/self/clear_refs").write_text("5")  # forget the peak of making the data
-    before = _resident_bytes("VmRSS")
-    seconds, _ = _timed(lambda: getattr(libraries, library)(case, data))
+    before = resident_bytes("VmRSS")
+    seconds, _ = timed(lambda: getattr(libraries, library)(case, data))
     return {
         "input": data.X.nbytes + data.y.nbytes,
-        "extra": _resident_bytes("VmHWM") - before,
+        "extra": resident_bytes("VmHWM") - before,
         "first": seconds,
     }
 
@@ -99,7 +99,7 @@ def time_to_loss(case: Case, params: dict[str, Any], goal: float) -> Figures:
     ).history["validation"]["loss"]
     rounds = int(curve.argmin()) + 1
     jb.train(objective, data.X, data.y, n_estimators=1, **params)
-    seconds, _ = _timed(lambda: jb.train(objective, data.X, data.y, n_estimators=rounds, **params))
+    seconds, _ = timed(lambda: jb.train(objective, data.X, data.y, n_estimators=rounds, **params))
     return {"rounds": rounds, "loss": curve.min(), "fit": seconds}
 
 

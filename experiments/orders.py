@@ -22,7 +22,7 @@ REGRESSION_SETS = [
 ]
 CLASSIFICATION_SETS = ["ionosphere", "cancer", "spambase", "mammography"]
 SEEDS = "split_seed=0"
-TUNE = {"learning_rate": [0.03, 0.1, 0.3, 1, 3], "min_equivalent_samples": [1, 10]}
+TUNE = {"learning_rate": [0.03, 0.1, 0.3, 1, 3], "min_equivalent_samples": [1, 10, 100]}
 
 
 def load(name: str) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +58,8 @@ def plot_ratios(found: dict[tuple[str, str], jb.Ablation]) -> plt.Figure:
         axis.set_yticks(range(len(tables)), [name.removeprefix("uci_") for name in tables])
         axis.set(title=loss, ylim=(len(tables) - 0.5, -0.5))
         axis.set_xlim(max(min(axis.get_xlim()[0], -5), -150), max(axis.get_xlim()[1], 5))
-        axis.xaxis.set_major_formatter("{x:g}")
+        axis.xaxis.set_major_formatter(lambda x, _: f"{x / 1000:g}k" if x >= 1000 else f"{x:g}")
+        axis.tick_params(axis="x", labelsize=8)
         axis.spines[["top", "right"]].set_visible(False)
     figure.legend(
         *axis.get_legend_handles_labels(), loc="outside upper center", ncols=3, frameon=False
@@ -79,6 +80,7 @@ def main(run: Run) -> None:
             *load(name),
             tune={"learning_rate": [0.3]} if run.quick else TUNE,
             max_depth=4,
+            repeats=1 if run.quick else 2,
             results=run.results,
             verbose=False,
         )

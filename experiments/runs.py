@@ -59,7 +59,11 @@ class Run:
             "seeds": seeds,
             "versions": {name: version(name) for name in ("jax", "numba", "numpy", "scikit-learn")},
             "python": platform.python_version(),
-            "hardware": f"{jax.devices()[0].device_kind}; {os.cpu_count()} {platform.machine()} cores",
+            "hardware": [
+                jax.devices()[0].device_kind,
+                platform.machine(),
+                f"{os.cpu_count()} cores",
+            ],
         }
         (self.folder / "run.json").write_text(json.dumps(record, indent=2) + "\n")
         print(f"{self.name} took {record['seconds']} s; its output is in {self.folder}")

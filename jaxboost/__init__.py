@@ -1,5 +1,8 @@
 """Gradient-boosted trees for any loss written in JAX."""
 
+import importlib
+from typing import Any
+
 from jaxboost import functional, objectives
 from jaxboost.boosting.metrics import Metric
 from jaxboost.boosting.monitor import Progress
@@ -36,3 +39,16 @@ __all__ = [
     "sweep",
     "train",
 ]
+
+# These import scikit-learn, which is optional and slow to import.
+ESTIMATORS = ("JaxBoostClassifier", "JaxBoostRegressor")
+
+
+def __getattr__(name: str) -> Any:
+    if name in ESTIMATORS:
+        return getattr(importlib.import_module("jaxboost.estimators"), name)
+    raise AttributeError(f"module 'jaxboost' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, *ESTIMATORS]

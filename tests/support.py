@@ -59,3 +59,40 @@ def run_python(code, *arguments, **environment):
     out, err = process.communicate(timeout=300)
     assert process.returncode == 0, err
     return out, err
+
+
+def table(n_rows=1000, seed=0, n_shops=30):
+    """A pandas frame with the usual kinds of column, and labels that depend on all of them."""
+    import pandas as pd
+
+    rng, effect = np.random.default_rng(seed), np.random.default_rng(9).normal(size=n_shops)
+    shop, size = rng.integers(0, n_shops, n_rows), rng.integers(0, 3, n_rows)
+    day, price = rng.integers(0, 90, n_rows), rng.normal(size=n_rows).round(1)
+    count, is_open = rng.integers(0, 6, n_rows), rng.random(n_rows) < 0.5
+    y = effect[shop] + (size == 1) + day / 90 + price * is_open + count / 4
+    frame = pd.DataFrame(
+        {
+            "shop": pd.Series([f"shop {own}" for own in shop]).mask(shop == 3),
+            "size": pd.Categorical.from_codes(size, ["small", "medium", "large"]),
+            "day": pd.Timestamp("2024-01-01") + pd.to_timedelta(day, "D"),
+            "price": np.where(price == 0.3, np.nan, price),
+            "count": pd.Series(count, dtype="Int64").mask(count == 5),
+            "open": is_open,
+        }
+    )
+    return frame, y + 0.1 * rng.normal(size=n_rows)
+
+
+def sparse_table(n_rows=3000, seed=0):
+    """One-hot columns that bundle, scattered ones that do not, full ones and empty ones."""
+    rng = np.random.default_rng(seed)
+    levels = rng.integers(0, [12, 150], (n_rows, 2))
+    one_hot = [
+        np.eye(12)[levels[:, 0]] * rng.integers(-2, 3, (n_rows, 1)),
+        np.eye(150)[levels[:, 1]],
+    ]
+    scattered = rng.normal(size=(n_rows, 30)) * (rng.random((n_rows, 30)) < 0.04)
+    X = np.hstack([*one_hot, scattered, rng.normal(size=(n_rows, 2)), np.zeros((n_rows, 2))])
+    y = X @ np.random.default_rng(9).normal(size=X.shape[1]) + 0.1 * rng.normal(size=n_rows)
+    X[(rng.random(X.shape) < 0.1) & (X != 0) & (np.arange(X.shape[1]) % 3 == 0)] = np.nan
+    return X.astype(np.float32), y

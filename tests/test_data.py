@@ -41,7 +41,8 @@ def test_bins_follow_the_cuts(seed, n_rows, max_bin, dtype, weighted):
         sample_weight=rng.uniform(0.1, 2, n_rows) if weighted else None,
     )
     for index, values in enumerate(X.T):
-        cuts, is_missing = data.cuts.values[index, : data.cuts.counts[index]], np.isnan(values)
+        cuts = data.cuts.values[data.cuts.starts[index] :][: data.cuts.counts[index]]
+        is_missing = np.isnan(values)
         distinct = np.unique(values[~is_missing])
         room = min(max_bin, 256 - is_missing.any())
         assert np.isin(cuts, distinct[1:]).all() and (cuts[1:] > cuts[:-1]).all()
@@ -51,15 +52,15 @@ def test_bins_follow_the_cuts(seed, n_rows, max_bin, dtype, weighted):
             else room / 2 <= len(cuts) + 1 <= room
         )
         expected = np.where(is_missing, len(cuts) + 1, np.searchsorted(cuts, values, side="right"))
-        np.testing.assert_array_equal(np.asarray(data.bins.by_feature)[index, :n_rows], expected)
-        np.testing.assert_array_equal(np.asarray(data.bins.by_row)[:n_rows, index], expected)
+        np.testing.assert_array_equal(np.asarray(data.bins.columns.dense)[index, :n_rows], expected)
+        np.testing.assert_array_equal(np.asarray(data.bins.by_row.dense)[:n_rows, index], expected)
 
 
 def test_bins_share_out_the_weight_and_a_heavy_value_takes_one():
     rng = np.random.default_rng(0)
     values, weight = np.maximum(rng.normal(size=50_000), 0), rng.exponential(size=50_000)
     data = jb.Dataset(values[:, None], values, sample_weight=weight, max_bin=21)
-    shares = np.bincount(np.asarray(data.bins.by_feature)[0, :50_000], weight) / weight.sum()
+    shares = np.bincount(np.asarray(data.bins.columns.dense)[0, :50_000], weight) / weight.sum()
     np.testing.assert_allclose(shares, [0.5] + [0.025] * 20, rtol=0.03)
 
 
@@ -141,15 +142,17 @@ def test_label_types(dtype):
         ({"X": np.ones(3)}, r"shape \(rows, features\)"),
         ({"X": np.ones((3, 0))}, "from 1 to"),
         ({"X": np.broadcast_to(1.0, (3, 10**9))}, "from 1 to"),
-        ({"X": [["a"], ["b"], ["c"]]}, "real numbers"),
+        ({"X": [[1j], [2j], [3j]]}, "real numbers"),
         ({"X": [[1], [2, 3], [4]]}, "rectangular"),
-        ({"X": scipy.sparse.eye(3)}, "sparse"),
+        ({"X": scipy.sparse.eye(3), "categorical": [0]}, "sparse"),
+        ({"categorical": ["a"]}, "no column"),
+        ({"missing": "?"}, "missing must be"),
         ({"y": None}, "y is required"),
         ({"y": [1, 2]}, "there are 3 rows"),
         ({"y": [1, np.nan, 2]}, "y is nan in row 1"),
         ({"y": [1, 2, np.inf]}, "y is inf in row 2"),
         ({"sample_weight": [1, -1, 1]}, "sample_weight is -1 in row 1"),
-        ({"sample_weight": [0, 0, 0]}, "0 in every row"),
+        ({"sample_weight": [0, 0, 0]}, "zero in every row"),
         ({"base_margin": [0, 0, np.nan]}, "base_margin is nan in row 2"),
         ({"extras": {"a": [1, 2]}}, r"extras\['a'\] has shape"),
         ({"group": [2, 1]}, "not group sizes"),

@@ -8,12 +8,21 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.sparse import csr_array
 
 import jaxboost as jb
 from jaxboost.objectives.wide_log1p import log1p
 from jaxboost.trees import kernels, sums
 from jaxboost.trees.kernels import cpu, portable
-from tests.support import assert_same_trees, classification, log_loss, regression, squared
+from tests.support import (
+    assert_same_trees,
+    classification,
+    log_loss,
+    regression,
+    sparse_table,
+    squared,
+    table,
+)
 
 BOTH = pytest.mark.parametrize("implementation", [cpu, portable], ids=["cpu", "portable"])
 SAMPLING = {
@@ -37,10 +46,16 @@ def wide_and_coarse():
         (log_loss, classification(30_000, missing=0.1), SAMPLING),
         (squared, regression(3000), {"max_depth": 14, "update": "hybrid", "min_child_samples": 3}),
         (lambda pred, y: jnp.abs(pred - y), wide_and_coarse(), {}),
+        (squared, table(3000, n_shops=300), {"colsample_bynode": 0.7}),
+        (squared, (csr_array(sparse_table()[0]), sparse_table()[1]), {"update": "newton"}),
+        (
+            jb.objectives.softmax(3),
+            (table()[0], np.digitize(table()[1], [1, 2])),
+            {"curvature": "full"},
+        ),
         (jb.objectives.softmax(3), classification(n_classes=3), {"update": "newton"}),
-        (jb.objectives.softmax(3), classification(n_classes=3), {"curvature": "full"}),
     ],
-    ids=["sampled", "deep", "wide", "softmax", "full"],
+    ids=["sampled", "deep", "wide", "categories", "sparse", "full", "softmax"],
 )
 def test_same_trees(objective, data, params, monkeypatch):
     monkeypatch.delenv("JAXBOOST_KERNELS", raising=False)

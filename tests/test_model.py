@@ -10,7 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxboost as jb
-from tests.support import assert_same_trees, classification, regression, squared
+from tests.odd_inputs import resealed
+from tests.support import ROOT, assert_same_trees, classification, regression, squared, table
 
 
 def walked(model, X):
@@ -156,12 +157,28 @@ def newer(header):
         ("left", lambda left: np.minimum(left, 1), "children"),
         ("feature", lambda feature: feature + 4, "features"),
         ("sizes", lambda sizes: sizes + 2, "node counts"),
+        ("categories", lambda own: np.ones((len(own), 32), np.uint8), "categorical splits"),
         ("value", lambda value: value * np.nan, "values"),
         ("gain", lambda gain: gain.astype(object), "pickle"),
     ],
 )
 def test_an_altered_file_is_refused(saved, tmp_path, name, alter, message):
     with np.load(saved) as archive:
-        np.savez(tmp_path / "altered.npz", **{**archive, name: alter(archive[name])})
-    with pytest.raises(ValueError, match=message):
+        arrays = {**archive, name: alter(archive[name])}
+    np.savez(tmp_path / "altered.npz", **arrays)
+    with pytest.raises(ValueError, match=r"altered since|upgrade|pickle"):
         jb.load(tmp_path / "altered.npz")
+    with pytest.raises(ValueError, match=message):
+        jb.load(resealed(arrays, tmp_path / "altered.npz"))
+
+
+def test_files_of_every_version_open():
+    X, _ = classification(200, n_classes=3, missing=0.1)
+    first = jb.load(ROOT / "tests/models/version1.npz")
+    expected = [[0.39273253, 0.31559306, 0.2916745], [0.3890568, 0.28867313, 0.32227004]]
+    np.testing.assert_allclose(first.predict(X[:2]), expected, rtol=1e-6)
+    assert first.history["train"]["loss"][-1] == pytest.approx(0.98835093)
+    assert first.best_iteration == 2 and first.contributions(X).shape == (200, 3, 5)
+    second, (frame, y) = jb.load(ROOT / "tests/models/version2.npz"), table(200)
+    loss = np.mean(squared(second.predict(frame), y))
+    assert loss == pytest.approx(second.history["train"]["loss"][-1]) == pytest.approx(0.6040518)

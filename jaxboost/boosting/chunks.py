@@ -12,7 +12,7 @@ from jaxboost.boosting.method import Method
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import Margins, Problem, map_first_axis
 from jaxboost.boosting.step import Position, Round, State, step
-from jaxboost.data.bins import Bins
+from jaxboost.data.bins import Bins, Columns
 from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.trees.grow import node_capacity
 
@@ -44,7 +44,7 @@ class Order(NamedTuple):
 class Watched(NamedTuple):
     """An evaluation set on the device."""
 
-    bins: Bins
+    columns: Columns
     rows: Rows
 
 
@@ -84,7 +84,7 @@ def run_chunk(
     method = program.method
 
     def follow(data: Watched, position: Position, made: Round) -> Position:
-        find = functools.partial(method.kernels.find_leaves, data.bins)
+        find = functools.partial(method.kernels.find_leaves, data.columns)
         return position.after(made.momentum, made.values, map_first_axis(find, made.trees.routes))
 
     @jax.jit  # so that it is traced once, both for its shapes and for the loop

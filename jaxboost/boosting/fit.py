@@ -43,7 +43,11 @@ class Fit:
             maximize = job.watched != LOSS and bool(job.metrics[job.watched].maximize)
             self.stopping = EarlyStopping(maximize, params.early_stopping_rounds)
         self._batches: list[_Batch] = []
-        work = job.data.bins.by_feature.size * len(setup.first.intercept) * params.max_depth
+        work = (
+            (job.data.bins.n_entries + job.data.bins.n_cells)
+            * len(setup.first.intercept)
+            * params.max_depth
+        )
         self._affordable = _FIRST_CHUNK_WORK / work
 
     @property

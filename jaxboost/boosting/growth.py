@@ -70,13 +70,15 @@ def _grow_tree(
         bins,
         channels.astype(jnp.float32),
         sample.astype(bool),
-        sample_features(key, settings.colsample, bins.n_features),
+        sample_features(key, settings.colsample, bins),
         criterion,
         settings.max_depth,
         method.depth_limit,
         axis_names,
     )
-    return Grown(tree, criterion.cover(tree.sums.T), method.kernels.find_leaves(bins, tree.routes))
+    return Grown(
+        tree, criterion.cover(tree.sums.T), method.kernels.find_leaves(bins.columns, tree.routes)
+    )
 
 
 def _grow_trees(
@@ -138,7 +140,7 @@ def _tree_steps(
     # Growth has applied the least curvature, to the curvature on which it chose splits.
     if target.leaf_curvature is not None:
         penalties = penalties._replace(min_curvature=jnp.zeros_like(penalties.l2))
-    solver, is_leaf = Criterion(penalties, curvature.ndim == 3, False), tree.splits[:, LEFT] == 0
+    solver, is_leaf = Criterion(penalties, curvature.ndim == 3, False), tree.routes[:, LEFT] == 0
     if method.solver is None:
         steps = solver.value(sums)
     else:

@@ -11,7 +11,7 @@ from jaxboost.objectives.objective import Objective
 
 TRAIN, UPDATE = "train", "update"  # keys of the history
 ROW_DATA = ("sample_weight", "extras", "group", "base_margin")
-DATASET_OPTIONS = ("max_bin", "missing")
+DATASET_OPTIONS = ("max_bin", "missing", "categorical")
 
 
 def training_set(X: Any, y: Any, options: Mapping[str, Any]) -> Dataset:
@@ -51,7 +51,7 @@ def _evaluation_set(given: Any, data: Dataset) -> Dataset:
     if not isinstance(given, Dataset):
         if not isinstance(given, tuple | list) or len(given) != 2:
             raise TypeError("expected a pair (X, y) or a Dataset")
-        given = Dataset(given[0], given[1], missing=data.missing)
+        given = data.alike(*given)
     for name in ("base_margin", "group"):
         if getattr(data, name) is not None and getattr(given, name) is None:
             raise ValueError(f"training has a {name}, so pass a Dataset with one")
@@ -60,7 +60,7 @@ def _evaluation_set(given: Any, data: Dataset) -> Dataset:
             raise ValueError(f"training has extras[{name!r}], so pass a Dataset with the same")
     if given.y.shape[1:] != data.y.shape[1:]:
         raise ValueError(f"y has shape {given.y.shape}, but {data.y.shape} in training")
-    return given.like(data.X.shape[1], data.feature_names, data.missing)
+    return given.like(data.schema)
 
 
 def loss_weights(data: Dataset, scale_pos_weight: float) -> np.ndarray | None:

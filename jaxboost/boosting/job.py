@@ -10,6 +10,7 @@ from jaxboost.boosting.inputs import DATASET_OPTIONS, ROW_DATA, TRAIN
 from jaxboost.boosting.metrics import Metric, resolve_metrics
 from jaxboost.boosting.params import Params, parse_params
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.schema import with_new_categories
 from jaxboost.model.model import Model
 from jaxboost.objectives.bound import precision_for
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
@@ -61,8 +62,8 @@ def make_job(
             raise TypeError(
                 f"init_model must be a Model, such as jb.load(path) gives, not {init_model!r}"
             )
-        known, dtype = init_model.contents, np.result_type(dtype, init_model.intercept)
-        data = data.like(known.n_features, known.feature_names, known.missing)
+        dtype = np.result_type(dtype, init_model.intercept)
+        data = data.like(with_new_categories(init_model.contents.schema, data.schema))
     eval_sets = inputs.evaluation_sets(eval_set, data)
     metrics = objective.metrics if metrics is None and eval_sets else metrics
     named, watched = resolve_metrics(metrics, params.early_stopping_metric)

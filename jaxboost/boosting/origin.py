@@ -13,6 +13,7 @@ from jaxboost.boosting.method import Method
 from jaxboost.boosting.params import Params
 from jaxboost.boosting.step import Position
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.schema import Schema
 from jaxboost.model.contents import Contents
 from jaxboost.model.link import link_of
 from jaxboost.model.model import Model
@@ -30,6 +31,14 @@ def _memory_key(update: Any, method: Method, rows: Rows) -> str:
     return " ".join([name, *(own.digest for own in frozen), *checksums])
 
 
+def _used(data: Dataset) -> Schema:
+    """The schema without the categories that are too rare to have a bin."""
+    cuts, categories = data.cuts, {}
+    for index, own in data.schema.categories.items():
+        categories[index] = own[: int((cuts.counts[cuts.sources == index] - 1).sum())]
+    return data.schema._replace(categories=categories)
+
+
 def bare_contents(
     objective: Objective,
     data: Dataset,
@@ -39,7 +48,7 @@ def bare_contents(
 ) -> Contents:
     """A model with no rounds."""
     return Contents(
-        forest=empty_forest(data.cuts.values.dtype, rows.dtype, len(intercept) // trees_per_round),
+        forest=empty_forest(data.cuts, rows.dtype, len(intercept) // trees_per_round),
         intercept=intercept,
         link=link_of(objective, rows),
         params=first_params(objective, rows.dtype)[None],
@@ -48,9 +57,7 @@ def bare_contents(
         history={},
         memory=(),
         memory_key="",
-        n_features=data.X.shape[1],
-        feature_names=data.feature_names,
-        missing=data.missing,
+        schema=_used(data),
         needs_base_margin=data.base_margin is not None,
         best_iteration=None,
         stop_reason="completed",
@@ -67,7 +74,12 @@ def _inherited(bare: Contents, known: Contents) -> Contents:
         raise ValueError("init_model was trained with another multi_strategy")
     if known.params.shape[1] != n_params:
         raise ValueError(f"init_model has {known.params.shape[1]} loss parameters, not {n_params}")
+    categories = {
+        index: max(own, known.schema.categories[index], key=len)
+        for index, own in bare.schema.categories.items()
+    }
     return bare._replace(
+        schema=bare.schema._replace(categories=categories),
         intercept=known.intercept.astype(dtype),
         forest=known.forest._replace(value=known.forest.value.astype(dtype)),
         params=known.params.astype(dtype),

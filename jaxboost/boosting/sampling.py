@@ -10,6 +10,7 @@ from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int32, Integer, UInt32
 
+from jaxboost.data.bins import Bins
 from jaxboost.trees.grow import FeatureFilter
 
 Key = UInt32[Array, ""]
@@ -50,15 +51,15 @@ def _subset(
     return among & (draws <= ranked[count - 1])
 
 
-def sample_features(key: Key, fractions: Float32[Array, " 3"], n_features: int) -> FeatureFilter:
-    """Nested samples by tree, level and node."""
-    everything = jnp.ones(n_features, bool)
+def sample_features(key: Key, fractions: Float32[Array, " 3"], bins: Bins) -> FeatureFilter:
+    """Nested samples of the table's columns by tree, level and node."""
+    everything = bins.all_sources
     of_tree = lax.cond(
         fractions[0] < 1,
         lambda: _subset(fold_in(key, _TREE), fractions[0], everything),
         lambda: everything,
     )
-    varies = fractions[1:].min() < 1
+    varies, features_of_tree = fractions[1:].min() < 1, of_tree[bins.sources]
 
     def allowed(
         positions: Int32[Array, " batch"], depth: Int32[Array, ""]
@@ -67,8 +68,8 @@ def sample_features(key: Key, fractions: Float32[Array, " 3"], n_features: int) 
             of_level = _subset(fold_in(key, _LEVEL, depth), fractions[1], of_tree)
             return jax.vmap(_subset, (0, None, None))(
                 fold_in(key, _NODE, positions), fractions[2], of_level
-            )
+            )[:, bins.sources]
 
-        return lax.cond(varies, draw, lambda: jnp.tile(of_tree, (len(positions), 1)))
+        return lax.cond(varies, draw, lambda: jnp.tile(features_of_tree, (len(positions), 1)))
 
     return allowed

@@ -11,13 +11,14 @@ from jaxboost.boosting.chunks import Carried, Program, Watched
 from jaxboost.boosting.evaluation import Scorer
 from jaxboost.boosting.job import Job
 from jaxboost.boosting.loss_params import params_rule
-from jaxboost.boosting.method import method_for
+from jaxboost.boosting.method import Method, method_for
 from jaxboost.boosting.origin import margins_of, origin, position_of
 from jaxboost.boosting.step import State
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.contents import Contents
 from jaxboost.model.link import FrozenLink
 from jaxboost.model.model import Model
+from jaxboost.native.host import require_memory
 from jaxboost.objectives import bound
 from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.objectives.screening import screen
@@ -60,6 +61,15 @@ def bind(job: Job, sets: list[Dataset]) -> tuple[list[FrozenLoss], list[Rows]]:
     return losses, all_rows
 
 
+def _require_memory(method: Method, data: Dataset, n_outputs: int) -> None:
+    """A lower bound: the margins and their derivatives, and one tree's histograms."""
+    width = n_outputs if method.shares_trees else 1
+    curvatures = n_outputs**2 if method.loss.has_matrices else n_outputs
+    by_row = 4 * data.n_padded * (2 * n_outputs + curvatures)
+    by_cell = 32 * width * data.bins.n_cells * (method.depth_limit + 1)
+    require_memory(by_row + by_cell, f"a fit of {len(data):,} rows and {n_outputs:,} outputs")
+
+
 def set_up(job: Job) -> Setup:
     """This, and the fits that use it, must run inside `jax.enable_x64` if the job is in float64."""
     objective, params, data = job[:3]
@@ -67,6 +77,7 @@ def set_up(job: Job) -> Setup:
     rule, optimiser_state = params_rule(objective, data, all_rows[0])
     method = method_for(objective, params, losses[0], rule, all_rows[0], len(data))
     rows, *watched_rows = jax.device_put(all_rows)
+    _require_memory(method, data, objective.n_outputs)
     first = origin(objective, params, method, data, rows, job.init_model)
     if not first.memory:
         problem, earlier = method.problem(rows, jax.device_put(first.params[-1])), Model(first)

@@ -38,6 +38,7 @@ _CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XG
 _ROUGH_UNIT_ROWS = 4.0
 _ROUGH_BOLDNESS = 1.5  # a rough loss's radius settles where the search shortens steps this much
 _MAX_UNIT_SHARE = 1 / 16  # of all curvature, so that a few steep rows cannot forbid every split
+_ROWS_PER_CATEGORY = 4.0
 _MAX_AGE = 0.45
 _MEASURED_ROWS = 1 << 20
 _LEAST_RELATIVE_GAIN = 1e-6
@@ -150,9 +151,13 @@ class TrustRegion:
             1,
         )
         plain, unit = xgboost_penalties(settings, len(margins)), memory[:, UNIT]
+        # Where rows are plenty, a category needs a few before its own mean is believed.
+        n_rows = problem.rows.total_weight / problem.rows.row_weight
+        caution = jnp.clip(n_rows / 1000, 1, _ROWS_PER_CATEGORY)
         penalties = plain._replace(
             l2=plain.l2 * unit,
             min_curvature=plain.min_curvature * unit * (1 - 1e-4),  # one typical row is enough
+            min_ranked=plain.min_ranked * unit * (1 - 1e-4) * caution,
             emphasis=memory[:, EMPHASIS],
             min_gain=jnp.full_like(unit, settings.gamma),
             min_relative_gain=jnp.full_like(unit, _LEAST_RELATIVE_GAIN),

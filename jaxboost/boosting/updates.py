@@ -77,6 +77,7 @@ def xgboost_penalties(settings: Settings, n_outputs: int) -> Penalties:
         l1=settings.reg_alpha,
         max_step=jnp.where(settings.max_delta_step > 0, settings.max_delta_step, jnp.inf),
         min_curvature=settings.min_child_weight,
+        min_ranked=settings.min_child_weight,
         emphasis=jnp.ones_like(settings.gamma),
         min_count=settings.min_child_samples,
         min_gain=jnp.maximum(settings.gamma, _XGBOOST_LEAST_GAIN),

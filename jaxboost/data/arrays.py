@@ -33,37 +33,14 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
     return array
 
 
-def as_features(X: Any, missing: float = np.nan) -> Real[np.ndarray, "rows features"]:
-    array = as_numbers("X", X)
-    if array.ndim != 2:
-        raise ValueError(f"X must have shape (rows, features), not {array.shape}")
-    if len(array) > MAX_ROWS or not 0 < array.shape[1] <= MAX_FEATURES:
+def check_shape(shape: tuple[int, ...], max_features: int = MAX_FEATURES) -> None:
+    if len(shape) != 2:
+        raise ValueError(f"X must have shape (rows, features), not {shape}")
+    if shape[0] > MAX_ROWS or not 0 < shape[1] <= max_features:
         raise ValueError(
-            f"X has shape {array.shape}; it may have up to {MAX_ROWS:,} rows "
-            f"and from 1 to {MAX_FEATURES:,} features"
+            f"X has shape {shape}; it may have up to {MAX_ROWS:,} rows "
+            f"and from 1 to {max_features:,} features"
         )
-    return array if np.isnan(missing) else np.where(array == missing, np.nan, array)
-
-
-def column_names(X: Any) -> tuple[str, ...] | None:
-    return tuple(map(str, X.columns)) if hasattr(X, "columns") else None
-
-
-def in_order(
-    X: np.ndarray, names: tuple[str, ...] | None, n_expected: int, expected: tuple[str, ...] | None
-) -> np.ndarray:
-    """X with the columns of training, matched by name where both sides have names."""
-    if names is None or expected is None or names == expected:
-        if X.shape[1] != n_expected:
-            raise ValueError(f"X has {X.shape[1]} features, but the training data had {n_expected}")
-        return X
-    if sorted(names) != sorted(expected) or len(set(names)) < len(names):
-        absent, unknown = sorted(set(expected) - set(names)), sorted(set(names) - set(expected))
-        raise ValueError(
-            f"X's columns differ from training: missing {absent}, unexpected {unknown}"
-        )
-    place = {name: index for index, name in enumerate(names)}
-    return X[:, [place[name] for name in expected]]
 
 
 def per_row(name: str, values: Any, n_rows: int) -> Real[np.ndarray, "rows *entry"]:
@@ -104,7 +81,7 @@ def as_weights(sample_weight: Any, n_rows: int) -> Float[np.ndarray, " rows"]:
     bad = ~(np.isfinite(weight) & (weight >= 0))
     refuse_rows("sample_weight", weight, bad, "weights must be finite and not negative")
     if not weight.any():
-        raise ValueError("sample_weight is 0 in every row")
+        raise ValueError("sample_weight is zero in every row")
     return weight
 
 

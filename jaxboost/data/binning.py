@@ -1,26 +1,24 @@
 """Finding each value's bin."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
+import jax
 import numpy as np
-from jaxtyping import Real
+from jaxtyping import Int64, Real
 
-from jaxboost.data.bins import BLOCK, Bins, arrange
-from jaxboost.data.cuts import Cuts, comparison_dtype
-from jaxboost.native import simd
+from jaxboost.data.bins import BLOCK, Bins, Columns, arrange, dense_columns, dense_rows
+from jaxboost.data.bundling import bin_sparse, sparse_rows
+from jaxboost.data.cuts import CUT_MULTIPLE, Cuts, cuts_for
+from jaxboost.data.schema import Matrix
+from jaxboost.data.sparse import SparseTable
+from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import helper, kernel
-from jaxboost.native.host import aligned_zeros, map_on_cores, read_only
+from jaxboost.native.host import aligned_zeros, map_on_cores, read_only, require_memory
 
 _LANES = 64
-_STRIDE = 16
+_STRIDE = CUT_MULTIPLE
 _MAX_COUNTED_CUTS = 40
 _CELLS_PER_TASK = 1 << 19
-
-
-class _Scratch(NamedTuple):
-    places: np.ndarray
-    values: np.ndarray
-    found: np.ndarray
 
 
 @helper
@@ -40,82 +38,122 @@ def _count_within_stride(value: float, cuts: np.ndarray, first: int) -> int:
 @kernel
 def _bin(
     cells: np.ndarray,
-    width: int,
+    row_stride: int,
+    column_stride: int,
+    n_rows: int,
+    values_of_cuts: np.ndarray,
     features: np.ndarray,
-    cuts: Cuts,
-    scratch: _Scratch,
     by_feature: np.ndarray,
     offset: int,
+    scratch: np.ndarray,
 ) -> None:
-    n_rows, line = cells.size // width, 64 // cells.itemsize
+    """`features` has a row for each: its source, the start and count of its cuts, its last bin."""
+    places, counted = (
+        ffi.integers(ffi.stack_space(_LANES), _LANES),
+        ffi.integers(ffi.stack_space(_LANES), _LANES),
+    )
+    line = 64 // cells.itemsize
     for start in range(0, n_rows, _LANES):
         n_lanes = min(_LANES, n_rows - start)
         for lane in range(_LANES):
-            scratch.places[lane] = min(lane, n_lanes - 1) * width
-        for index in range(features.size):
-            # Fetch the next rows in order, which the processor cannot guess from these strides.
-            for ahead in range(0, _LANES, line):
-                simd.prefetch(cells, (start + _LANES) * width + features[index] * _LANES + ahead)
-            own, count = cuts.values[index], np.int64(cuts.counts[index])
-            values = simd.gather(
-                cells[start * width + features[index] :], scratch.places, 0, _LANES
+            places[lane] = min(lane, n_lanes - 1) * row_stride
+        for index in range(features.shape[0]):
+            source, count, own = (
+                features[index, 0],
+                features[index, 2],
+                values_of_cuts[features[index, 1] :],
             )
+            # Fetch the next rows in order, which the processor cannot guess from these strides.
+            ahead = (start + _LANES) * row_stride + source * max(column_stride, _LANES)
+            for lane in range(0, _LANES, line):
+                simd.prefetch(cells, ahead + lane)
+            first = start * row_stride + source * column_stride
+            values = simd.gather(cells[first:], places, 0, _LANES)
             if count <= _MAX_COUNTED_CUTS:
                 found = _count_cuts(values, own, count, 1)
             else:
-                simd.store(scratch.values, 0, values)
-                simd.store(scratch.found, 0, _count_cuts(values, own, count, _STRIDE))
+                simd.store(scratch, 0, values)
+                simd.store(counted, 0, _count_cuts(values, own, count, _STRIDE))
                 for lane in range(n_lanes):
-                    scratch.found[lane] = _count_within_stride(
-                        scratch.values[lane], own, scratch.found[lane]
-                    )
-                found = simd.load(scratch.found, 0, _LANES)
+                    counted[lane] = _count_within_stride(scratch[lane], own, counted[lane])
+                found = simd.load(counted, 0, _LANES)
                 found = simd.where(found > count, count, found)
-            found = simd.where(values != values, count + cuts.has_missing[index], found)
+            found = simd.where(values != values, features[index, 3], found)
             simd.store(by_feature, (index, offset + start), simd.cast(found, np.uint8))
 
 
+def describe_features(cuts: Cuts) -> Int64[np.ndarray, "features 4"]:
+    return np.column_stack([cuts.sources, cuts.starts, cuts.counts, cuts.n_bins - 1])
+
+
 def bin_into(
-    X: Real[np.ndarray, "rows all_features"],
-    features: np.ndarray,
-    cuts: Cuts,
+    X: Real[np.ndarray, "rows sources"],
+    values: Real[np.ndarray, " cuts"],
+    features: Int64[np.ndarray, "features 4"],
     by_feature: np.ndarray,
     offset: int,
 ) -> None:
-    """Write the bins of the listed features, whose cuts these are, from column `offset` on.
-
-    Arbitrary valid bins follow, up to a multiple of 64 columns.
-    """
-    dtype = cuts.values.dtype
-    scratch = _Scratch(
-        np.empty(_LANES, np.uint32), np.empty(_LANES, dtype), np.zeros(_LANES, np.int32)
-    )
-    _bin(read_only(X, dtype).ravel(), X.shape[1], features, cuts, scratch, by_feature, offset)
+    """Write the bins from column `offset` on. Arbitrary valid ones follow, to a multiple of 64."""
+    (n_rows, width), is_by_column = X.shape, X.strides[0] < X.strides[1]
+    cells = read_only(X.T if is_by_column else X, values.dtype).ravel()
+    strides, scratch = (1, n_rows) if is_by_column else (width, 1), np.empty(_LANES, values.dtype)
+    _bin(cells, *strides, n_rows, values, features, by_feature, offset, scratch)
 
 
-def cuts_for(X: np.ndarray, cuts: Cuts) -> Cuts:
-    """The cuts in the type in which they are to be compared with X."""
-    dtype = comparison_dtype(cuts.values.dtype, X.dtype)
-    if dtype == cuts.values.dtype:
-        return cuts
-    with np.errstate(over="ignore"):
-        return cuts._replace(values=cuts.values.astype(dtype))
-
-
-def bin_features(
-    X: Real[np.ndarray, "rows features"], cuts: Cuts, n_padded: int, for_growth: bool = True
-) -> Bins:
-    """Bin a table. Rows of padding follow the real ones."""
-    n_rows, n_features = X.shape
-    cuts, features = cuts_for(X, cuts), np.arange(n_features)
-    by_feature = aligned_zeros((n_features, n_padded), np.uint8)
-    by_row = aligned_zeros((by_feature.shape[1] * for_growth, n_features), np.uint8)
-    step = BLOCK * max(1, _CELLS_PER_TASK // (BLOCK * n_features))
+def _bin_dense(
+    X: np.ndarray, cuts: Cuts, by_feature: np.ndarray, by_row: np.ndarray | None
+) -> None:
+    values, features = cuts_for(X.dtype, cuts).values, describe_features(cuts)
+    step = BLOCK * max(1, min(_CELLS_PER_TASK // len(features), len(X) // 4) // BLOCK)
 
     def bin_rows(start: int) -> None:
-        bin_into(X[start : start + step], features, cuts, by_feature, start)
-        if for_growth:
+        bin_into(X[start : start + step], values, features, by_feature, start)
+        if by_row is not None:
             by_row[start : start + step] = by_feature[:, start : start + step].T
 
-    map_on_cores(bin_rows, range(0, n_rows, step), work=2 * X.size)
-    return arrange(by_row, by_feature, cuts.n_bins, cuts.has_missing)
+    map_on_cores(bin_rows, range(0, len(X), step), work=4 * len(X) * len(features))
+
+
+def _bytes(shape: tuple[int, int]) -> np.ndarray:
+    require_memory(2 * shape[0] * shape[1], "binning X")
+    return aligned_zeros(shape, np.uint8)
+
+
+def host_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
+    """Bin a table, in NumPy arrays. Rows of padding follow the real ones."""
+    if isinstance(X, SparseTable):
+        return bin_sparse(X, cuts, n_padded)
+    by_feature = _bytes((len(cuts.sources), n_padded))
+    _bin_dense(X, cuts, by_feature, None)
+    return dense_columns(by_feature)
+
+
+def bin_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
+    return jax.device_put(host_columns(X, cuts, n_padded))
+
+
+def bin_for_growth(X: Matrix, cuts: Cuts, n_padded: int, like: Columns | None = None) -> Bins:
+    if isinstance(X, SparseTable):
+        columns = bin_sparse(X, cuts, n_padded, like)
+        return arrange(columns, sparse_rows(columns, cuts), cuts, X.shape[1])
+    by_feature, by_row = (
+        _bytes((len(cuts.sources), n_padded)),
+        _bytes((n_padded, len(cuts.sources))),
+    )
+    _bin_dense(X, cuts, by_feature, by_row)
+    return arrange(dense_columns(by_feature), dense_rows(by_row), cuts, X.shape[1])
+
+
+def take_rows(
+    bins: Bins, rows: Int64[np.ndarray, " chosen"], X: Matrix, cuts: Cuts, n_padded: int
+) -> Bins:
+    """The bins of some rows, whose features are X."""
+    if bins.is_sparse:
+        return bin_for_growth(X, cuts, n_padded, bins.columns)
+    by_row, by_feature = _bytes((n_padded, bins.n_features)), _bytes((bins.n_features, n_padded))
+    by_row[: len(rows)] = np.asarray(bins.by_row.dense)[rows]
+    by_feature[:] = by_row.T
+    return bins._replace(
+        columns=bins.columns._replace(dense=jax.device_put(by_feature)),
+        by_row=bins.by_row._replace(dense=jax.device_put(by_row)),
+    )

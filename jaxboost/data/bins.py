@@ -1,53 +1,100 @@
 """Binned features, laid out for the kernels."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Int32, Int64, UInt8
+from jaxtyping import Array, Bool, Int32, UInt8
 
-from jaxboost.native.host import aligned_zeros
+from jaxboost.data.cuts import MAX_BINS, Cuts
 
-MAX_BINS = 256
 BLOCK = 512  # rows are padded to a multiple of this, and kernels take them a block at a time
 CELL_MULTIPLE = 8
 
 # A histogram has one cell per bin, feature after feature, each padded to CELL_MULTIPLE cells.
-# These are the rows of `Bins.features`. MISSING_CELL is 0 for a feature with nothing missing.
-FIRST_CELL, END_CELL, MISSING_CELL = range(3)
+# These are the rows of `Bins.features`. MISSING_CELL is 0 for a feature with nothing missing,
+# and CATEGORY_BINS, its number of bins, is 0 unless it is categorical.
+FIRST_CELL, END_CELL, MISSING_CELL, CATEGORY_BINS = range(4)
+
+# Columns of `Columns.places`. DEFAULT is the bin of a sparse matrix's absent entries. If COLUMN is
+# -1, the feature's other entries are listed. Else, if OFFSET is 0, the column holds its bins. Else
+# it is in a bundle of features that are never present together, where the SLOTS values from OFFSET
+# on stand for its other bins in order.
+COLUMN, OFFSET, SLOTS, DEFAULT = range(4)
 
 
 class Columns(NamedTuple):
-    """The part of `Bins` that routing rows through a tree needs."""
+    """Every value's bin, feature by feature. For a dense table, only `dense` has any entries."""
 
-    by_feature: UInt8[Array, "features rows"]
+    dense: UInt8[Array, "columns rows"]
+    places: Int32[Array, "features 4"]
+    starts: Int32[Array, " features_and_end"]  # of each feature's list
+    rows: Int32[Array, " entries"]  # ascending within a list
+    bins: UInt8[Array, " entries"]
 
     @property
     def n_rows(self) -> int:
-        return self.by_feature.shape[1]
+        return self.dense.shape[1]
+
+
+class ByRow(NamedTuple):
+    """The same, row by row, for histograms."""
+
+    dense: UInt8[Array, "rows columns"]
+    slot_cells: Int32[Array, "columns 256"]  # the cell that each value stands for, or -1
+    starts: Int32[Array, " rows_and_end"]
+    cells: Int32[Array, " entries"]
 
 
 class Bins(NamedTuple):
     """Every value's bin, in both orders, and where each bin lies in a histogram."""
 
-    by_row: UInt8[Array, "rows features"]  # only histograms read this; else it may have no rows
-    by_feature: UInt8[Array, "features rows"]
-    features: Int32[Array, "3 features"]
+    columns: Columns
+    by_row: ByRow
+    features: Int32[Array, "4 features"]
     cell_feature: Int32[Array, " cells"]
     cell_bin: Int32[Array, " cells"]
     is_candidate: Bool[Array, "directions cells"]  # whether a split may end its left side here
+    sources: Int32[Array, " features"]  # the column of the user's table
+    all_sources: Bool[Array, " sources"]
+    categorical: Int32[Array, " categorical_features"]
 
     @property
     def n_rows(self) -> int:
-        return self.by_feature.shape[1]
+        return self.columns.n_rows
 
     @property
     def n_features(self) -> int:
-        return self.by_feature.shape[0]
+        return len(self.sources)
 
     @property
     def n_cells(self) -> int:
         return len(self.cell_bin)
+
+    @property
+    def n_entries(self) -> int:
+        """How many counters a histogram of all rows updates."""
+        return self.by_row.dense.size + self.by_row.cells.size
+
+    @property
+    def is_sparse(self) -> bool:
+        return len(self.columns.places) > 0
+
+    @property
+    def has_categories(self) -> bool:
+        return len(self.categorical) > 0
+
+
+_NO_NUMBERS = np.zeros(0, np.int32)
+_NO_LISTS = (np.zeros((0, 4), np.int32), _NO_NUMBERS, _NO_NUMBERS, np.zeros(0, np.uint8))
+
+
+def dense_columns(by_feature: Any) -> Columns:
+    return Columns._make((by_feature, *_NO_LISTS))
+
+
+def dense_rows(by_row: Any) -> ByRow:
+    return ByRow._make((by_row, np.zeros((0, MAX_BINS), np.int32), _NO_NUMBERS, _NO_NUMBERS))
 
 
 def padded_size(size: int, least_multiple: int = BLOCK) -> int:
@@ -56,30 +103,31 @@ def padded_size(size: int, least_multiple: int = BLOCK) -> int:
     return -(-size // multiple) * multiple
 
 
-def take_rows(bins: Bins, rows: Int64[np.ndarray, " chosen"], n_padded: int) -> Bins:
-    by_row = aligned_zeros((n_padded, bins.n_features), np.uint8)
-    by_feature = aligned_zeros(by_row.shape[::-1], np.uint8)
-    by_row[: len(rows)] = np.asarray(bins.by_row)[rows]
-    by_feature[:] = by_row.T
-    return bins._replace(by_row=jax.device_put(by_row), by_feature=jax.device_put(by_feature))
+def cell_ranges(
+    cuts: Cuts,
+) -> tuple[Int32[np.ndarray, " features"], Int32[np.ndarray, " features"]]:
+    widths = -(-cuts.n_bins // CELL_MULTIPLE) * CELL_MULTIPLE
+    ends = np.cumsum(widths, dtype=np.int32)
+    return ends - widths, ends
 
 
-def arrange(
-    by_row: UInt8[np.ndarray, "rows features"],
-    by_feature: UInt8[np.ndarray, "features rows"],
-    n_bins: Int32[np.ndarray, " features"],
-    has_missing: Bool[np.ndarray, " features"],
-) -> Bins:
+def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_sources: int) -> Bins:
     """Lay out the histogram, and put everything on the device."""
-    widths = -(-n_bins // CELL_MULTIPLE) * CELL_MULTIPLE
-    ends = np.cumsum(widths)
-    starts = ends - widths
+    (starts, ends), n_bins, has_missing = cell_ranges(cuts), cuts.n_bins, cuts.has_missing
     cells = np.arange(padded_size(int(ends[-1]), 64))
     feature = np.searchsorted(starts, cells, side="right") - 1
     bin_ = np.minimum(cells - starts[feature], MAX_BINS - 1)
     is_candidate = [bin_ < n_bins[feature] - 1]
     if has_missing.any():
         is_candidate.append(has_missing[feature] & (bin_ < n_bins[feature] - 2))
-    features = np.array([starts, ends, np.where(has_missing, starts + n_bins - 1, 0)], np.int32)
-    layout = (features, feature.astype(np.int32), bin_.astype(np.int32), np.array(is_candidate))
-    return Bins(*jax.device_put((by_row, by_feature, *layout)))
+    missing_cells = np.where(has_missing, starts + n_bins - 1, 0)
+    layout = (
+        np.array([starts, ends, missing_cells, cuts.is_categorical * n_bins], np.int32),
+        feature.astype(np.int32),
+        bin_.astype(np.int32),
+        np.array(is_candidate),
+        cuts.sources,
+        np.ones(n_sources, bool),
+        np.flatnonzero(cuts.is_categorical).astype(np.int32),
+    )
+    return Bins(*jax.device_put((columns, by_row, *layout)))

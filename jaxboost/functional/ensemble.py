@@ -18,10 +18,11 @@ from jaxboost.boosting.origin import bare_contents
 from jaxboost.boosting.problem import map_first_axis
 from jaxboost.boosting.setup import bind
 from jaxboost.boosting.step import Position
-from jaxboost.data.bins import Columns
-from jaxboost.data.cuts import Cuts
+from jaxboost.data.binning import bin_columns
+from jaxboost.data.bins import Columns, padded_size
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.on_device import bin_on_device
+from jaxboost.data.on_device import DeviceCuts, bin_on_device
+from jaxboost.data.tables import read_like
 from jaxboost.functional.task import as_margins, static
 from jaxboost.model.contents import Addition, extended
 from jaxboost.model.model import Model
@@ -43,7 +44,7 @@ class Ensemble:
     momentum: Float[Array, " rounds"] | None
     params: Float[Array, "rounds_and_start params"]
     losses: Float[Array, " rounds"]  # the mean over the training rows, after each round
-    cuts: Cuts | None
+    cuts: DeviceCuts | None
     kernels: Kernels = static()
     needs_base_margin: bool = static()
 
@@ -65,10 +66,8 @@ class Binned:
 
 def binned(training: Dataset, X: Any) -> Binned:
     """Bin any table as the training data was. Call this outside `jit`."""
-    table = Dataset(X, np.zeros(np.shape(X)[0]), missing=training.missing).like(
-        training.X.shape[1], training.feature_names, training.missing
-    )
-    return Binned(Columns(table.binned_like(training).by_feature), len(table))
+    table = read_like(X, training.schema)
+    return Binned(bin_columns(table, training.cuts, padded_size(len(table))), len(table))
 
 
 def _binned(ensemble: Ensemble, X: Any) -> Binned:

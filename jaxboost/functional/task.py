@@ -18,7 +18,7 @@ from jaxboost.boosting.params import COLSAMPLE, PLAIN_SETTINGS, Settings, parse_
 from jaxboost.boosting.setup import set_up
 from jaxboost.data.arrays import as_weights
 from jaxboost.data.bins import Bins
-from jaxboost.data.cuts import Cuts, narrowed
+from jaxboost.data.on_device import DeviceCuts, for_device
 from jaxboost.objectives.bound import Margins, Params, Rows
 from jaxboost.objectives.names import suggestion
 from jaxboost.objectives.objective import SAMPLE_WEIGHT
@@ -49,7 +49,7 @@ class Task:
 
     settings: Settings
     bins: Bins
-    cuts: Cuts | None  # None if JAX's floats cannot stand for the features
+    cuts: DeviceCuts | None  # None if JAX's floats cannot stand for the features
     rows: Rows
     offset: Margins | None
     start: Float[Array, "*guesses outputs"]  # `base_score`, or where to search for the intercept
@@ -148,10 +148,11 @@ def prepare(objective: Any, X: Any, y: ArrayLike | None = None, **params: Any) -
     method, first = setup.program.method, setup.first
     guesses = start.guesses_for(method.problem(setup.rows, first.params[0]), data, n_outputs)
     zeros = np.zeros(n_outputs, job.dtype)
+    is_plain = not (data.schema.categories or data.schema.times or data.bins.is_sparse)
     traced = (
         settings_of(parsed, job.dtype, range(max(n_rounds, 1)), max(n_rounds, 1)),
         data.bins,
-        narrowed(data.cuts, job.dtype),
+        for_device(data.cuts, data.schema, job.dtype) if is_plain else None,
         setup.rows,
         None if data.base_margin is None else start.constant_margins(zeros, data),
         guesses if parsed.base_score is None else first.intercept,

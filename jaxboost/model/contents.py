@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float
 
+from jaxboost.data.schema import Schema
 from jaxboost.model.link import Link
 from jaxboost.trees.forest import Forest, concatenate
 
@@ -22,9 +23,7 @@ class Contents(NamedTuple):
     history: History
     memory: tuple[np.ndarray, ...]  # what the update and the optimiser carry to the next round
     memory_key: str  # the loss and rules to which `memory` belongs
-    n_features: int
-    feature_names: tuple[str, ...] | None
-    missing: float
+    schema: Schema
     needs_base_margin: bool
     best_iteration: int | None
     stop_reason: str

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,7 @@ from jaxtyping import Array, Float
 from jaxboost.data.arrays import for_device, refuse_rows
 from jaxboost.objectives.bound import Rows
 from jaxboost.objectives.expansion import as_prediction
-from jaxboost.objectives.links import NAMED_LINKS
+from jaxboost.objectives.links import NAMED_LINKS, name_of
 from jaxboost.objectives.objective import Objective, RowFunction, call_with, keywords_taken
 from jaxboost.objectives.parameters import flatten, with_params
 from jaxboost.objectives.tracing import Traced
@@ -29,7 +30,17 @@ class Link(NamedTuple):
 
     @property
     def name(self) -> str | None:
-        return next((name for name, known in NAMED_LINKS.items() if known is self.function), None)
+        return name_of(self.function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self.name or cloudpickle.dumps(self.function), *self[1:])
+
+
+def _unpickled(function: str | bytes, hyper: Any, extras: Any) -> Link:
+    is_named = isinstance(function, str)
+    return Link(
+        NAMED_LINKS[str(function)] if is_named else cloudpickle.loads(function), hyper, extras
+    )
 
 
 def link_of(objective: Objective, rows: Rows) -> Link | None:
@@ -95,6 +106,12 @@ class FrozenLink:
         if self._types[name].kind == "i":
             refuse_rows(f"extras[{name!r}]", given, given % 1 != 0, "the link needs whole numbers")
         return given.astype(self._types[name])
+
+    def in_jax(self, margins: Array, extras: Mapping[str, Any], params: Any) -> Array:
+        if absent := set(self._types) - set(extras):
+            raise ValueError(f"the inverse link needs extras[{min(absent)!r}]")
+        columns = {name: jnp.asarray(extras[name], own) for name, own in self._types.items()}
+        return _compiled(self._row)(self._row, margins.T, columns, self.link.hyper, params)
 
     def __call__(
         self,

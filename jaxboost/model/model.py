@@ -1,23 +1,38 @@
 """A fitted model."""
 
 import dataclasses
+import json
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Array, Float, Int32
 
 from jaxboost.data import arrays
-from jaxboost.model import storage
+from jaxboost.data.binning import host_columns
+from jaxboost.data.bins import padded_size
+from jaxboost.data.schema import Matrix
+from jaxboost.data.tables import read_like
+from jaxboost.model import describe, storage
 from jaxboost.model.contents import Contents, History
+from jaxboost.model.export import as_xgboost
+from jaxboost.model.in_jax import as_jax_function
 from jaxboost.model.link import FrozenLink
+from jaxboost.native.host import require_memory
 from jaxboost.objectives.objective import Objective
 from jaxboost.objectives.parameters import flatten, unflatten
+from jaxboost.trees import predict as routing
 from jaxboost.trees.forest import Forest
-from jaxboost.trees.predict import BinnedForest, add_trees, bin_forest
+from jaxboost.trees.shapley import add_contributions
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Rounds = tuple[int, int] | None
+HostMargins = Float[np.ndarray, "outputs rows"]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -26,7 +41,7 @@ class Model:
 
     contents: Contents
     _link: FrozenLink | None = None
-    _runs: tuple[int, list[BinnedForest]] | None = None  # for so many rounds
+    _binned: tuple[int, routing.BinnedForest] | None = None  # for so many rounds
 
     @property
     def history(self) -> History:
@@ -60,6 +75,10 @@ class Model:
         return self.contents.n_rounds
 
     @property
+    def feature_names(self) -> list[str]:
+        return list(map(self.contents.schema.name, range(self.contents.schema.n_features)))
+
+    @property
     def loss_params(self) -> Any:
         """The loss's own parameters, as of the last round that `predict` uses by default."""
         return self.loss_params_after(self._rounds(None)[1])
@@ -71,19 +90,30 @@ class Model:
         )
 
     def __repr__(self) -> str:
-        best = "" if self.best_iteration is None else f", best_iteration={self.best_iteration}"
-        sizes = f"n_features={self.contents.n_features}, n_outputs={self.n_outputs}"
-        return f"Model(n_rounds={self.n_rounds}, {sizes}{best})"
+        schema, link, rounds = self.contents.schema, self.contents.link, self._rounds(None)[1]
+        sets = [(name, own) for name, own in self.history.items() if "loss" in own and rounds]
+        facts = {
+            "n_rounds": self.n_rounds,
+            "best_iteration": self.best_iteration,
+            "n_features": schema.n_features,
+            "n_categorical": len(schema.categories) or None,
+            "n_outputs": self.n_outputs,
+            "n_leaves": int((self.forest.left == 0).sum()),
+            "link": link and (link.name or "own"),
+            "loss": {name: float(f"{own['loss'][rounds - 1]:.4g}") for name, own in sets} or None,
+        }
+        shown = (f"{name}={value!r}" for name, value in facts.items() if value is not None)
+        return f"Model({', '.join(shown)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Model, (self.contents,)
 
     def predict(
         self,
-        X: ArrayLike,
+        X: Any,
         *,
         output_margin: bool = False,
-        iteration_range: tuple[int, int] | None = None,
+        iteration_range: Rounds = None,
         extras: Mapping[str, ArrayLike] | None = None,
         base_margin: ArrayLike | None = None,
     ) -> np.ndarray:
@@ -97,41 +127,170 @@ class Model:
             extras: The arrays that the inverse link takes.
             base_margin: An offset; required if the model was trained with one.
         """
-        known = self.contents
-        features = arrays.as_features(X, known.missing)
-        features = arrays.in_order(
-            features, arrays.column_names(X), known.n_features, known.feature_names
+        features, (first, stop) = self._read(X), self._rounds(iteration_range)
+        margins = self.margins(features, self._offset(base_margin, len(features)), first, stop)
+        return self._shown(margins, output_margin, arrays.as_extras(extras, len(features)), stop)
+
+    def staged_predict(
+        self,
+        X: Any,
+        *,
+        output_margin: bool = False,
+        extras: Mapping[str, ArrayLike] | None = None,
+        base_margin: ArrayLike | None = None,
+    ) -> Iterator[np.ndarray]:
+        """The predictions after each round, including any after the best."""
+        features, known = self._read(X), self.contents
+        n_rows, binned = len(features), routing.bin_forest(self.forest)
+        margins = self._start(self._offset(base_margin, n_rows), n_rows)
+        columns = tuple(host_columns(features, binned.cuts, padded_size(n_rows)))
+        given, move, per_round = (
+            arrays.as_extras(extras, n_rows),
+            0 * margins,
+            known.trees_per_round,
         )
-        columns = arrays.as_extras(extras, len(features))
-        offset = None if base_margin is None else arrays.as_base_margin(base_margin, len(features))
-        first, stop = self._rounds(iteration_range)
-        margins = self.margins(features, offset, first, stop)
-        if output_margin or known.link is None:
-            return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
-        with jax.enable_x64(margins.dtype == np.float64):
-            self._link = self._link or FrozenLink(
-                known.link, known.params_template, self.n_outputs, margins.dtype
-            )
-            return self._link(margins, columns, known.params[stop])
+        for index, momentum in enumerate(known.momentum):
+            move *= momentum
+            starts = binned.starts[index * per_round : (index + 1) * per_round + 1]
+            routing.add_leaves(starts, binned.routes, binned.values, 0, move, columns, 0, n_rows)
+            margins = margins + move
+            yield self._shown(margins.copy(), output_margin, given, index + 1)
+
+    def leaves(self, X: Any, *, iteration_range: Rounds = None) -> Int32[np.ndarray, "rows trees"]:
+        """The node that each row reaches in each tree, numbered as in `dump`."""
+        features, (first, stop) = self._read(X), self._rounds(iteration_range)
+        trees = self._trees(first, stop)
+        require_memory(4 * len(features) * len(trees), "the array of leaves")
+        return routing.find_leaves(self._binned_after(stop), features, trees).T
+
+    def contributions(
+        self, X: Any, *, iteration_range: Rounds = None, base_margin: ArrayLike | None = None
+    ) -> Float[np.ndarray, "rows *outputs features_and_bias"]:
+        """Exact TreeSHAP values, with the bias last. They add up to the margins."""
+        features, (first, stop) = self._read(X), self._rounds(iteration_range)
+        shape = (len(features), self.n_outputs, features.shape[1] + 1)
+        require_memory(
+            np.prod(shape, dtype=float) * self.intercept.itemsize, "the array of contributions"
+        )
+        found = np.zeros(shape, self.intercept.dtype)
+        found[..., -1] = self._start(self._offset(base_margin, len(features)), len(features)).T
+        trees = self._trees(first, stop)
+        add_contributions(
+            self.contents.forest_after(stop).trees(trees.start, trees.stop), features, found
+        )
+        return found[:, 0] if self.n_outputs == 1 else found
+
+    def importance(self, kind: str = "gain") -> Float[np.ndarray, " features"]:
+        """By feature: "gain", "cover", "total_gain", "total_cover" or "weight" (its splits)."""
+        return describe.importance(self._in_use(), self.contents.schema.n_features, kind)
+
+    def dump(self) -> str:
+        """The trees that `predict` uses, as text."""
+        return describe.dump(self._in_use(), self.contents.schema)
+
+    def nodes(self) -> Any:
+        """The trees that `predict` uses, as a pandas DataFrame with a row per node."""
+        return describe.node_table(self._in_use(), self.contents.schema)
+
+    def plot_history(self) -> "Figure":
+        """The learning curves."""
+        from jaxboost.model import plots
+
+        return plots.plot_history(self.history, self.best_iteration)
+
+    def plot_importance(self, kind: str = "gain", top: int = 20) -> "Figure":
+        from jaxboost.model import plots
+
+        return plots.plot_importance(self.importance(kind), self.contents.schema, kind, top)
+
+    def plot_tree(self, tree: int = 0, max_depth: int = 4) -> "Figure":
+        from jaxboost.model import plots
+
+        forest = self._in_use()
+        if tree not in range(len(forest.sizes)):
+            raise ValueError(f"there is no tree {tree} among the {len(forest.sizes)} in use")
+        rows = describe.node_rows(forest.trees(tree, tree + 1), self.contents.schema)
+        return plots.plot_tree(list(rows), max_depth)
+
+    def encode(self, X: Any) -> Any:
+        """Features as the trees see them: in order, with categories as codes and NaN missing."""
+        features = self._read(X)
+        return getattr(features, "matrix", features)
+
+    def as_jax(self, *, output_margin: bool = False) -> Callable[..., Array]:
+        """`predict(X, extras=None, base_margin=None)` for use inside `jit`; see `encode` for X."""
+        link = None if output_margin else self._frozen_link()
+        return as_jax_function(self.contents, self._rounds(None)[1], link)
+
+    def to_xgboost(self, *, output_margin: bool = False, by_code: bool = False) -> Any:
+        """An `xgboost.Booster` that predicts the same.
+
+        Args:
+            output_margin: Whether to leave out the inverse link, which XGBoost may not have.
+            by_code: Whether the booster is to take `encode(X)`, and not a frame with categories.
+        """
+        document = as_xgboost(self.contents, self._rounds(None)[1], output_margin, by_code)
+        import xgboost
+
+        return xgboost.Booster(
+            model_file=bytearray(json.dumps(document, ensure_ascii=False).encode())
+        )
 
     def margins(
-        self, features: np.ndarray, base_margin: np.ndarray | None, first: int, stop: int
-    ) -> Float[np.ndarray, "outputs rows"]:
+        self, features: Matrix, base_margin: np.ndarray | None, first: int, stop: int
+    ) -> HostMargins:
         """The margins after rounds first..stop, for arrays that are already validated."""
-        if base_margin is None and self.contents.needs_base_margin:
-            raise ValueError("the model was trained with a base_margin, so it needs one here too")
-        margins = np.empty((self.n_outputs, len(features)), self.intercept.dtype)
-        margins[:] = self.intercept[:, None]
-        if base_margin is not None:
-            margins += arrays.by_output(base_margin, self.n_outputs).astype(margins.dtype)
-        n_rounds, runs = stop if self.contents.momentum.any() else self.n_rounds, self._runs
-        if runs is None or runs[0] != n_rounds:
-            runs = self._runs = n_rounds, bin_forest(self.contents.forest_after(n_rounds))
-        per_round = self.contents.trees_per_round
-        add_trees(runs[1], features, margins, first * per_round, stop * per_round)
+        margins = self._start(base_margin, len(features))
+        if first < stop:
+            routing.add_trees(self._binned_after(stop), features, margins, self._trees(first, stop))
         return margins
 
-    def _rounds(self, iteration_range: tuple[int, int] | None) -> tuple[int, int]:
+    def _read(self, X: Any) -> Matrix:
+        return read_like(X, self.contents.schema)
+
+    def _offset(self, base_margin: Any, n_rows: int) -> np.ndarray | None:
+        return None if base_margin is None else arrays.as_base_margin(base_margin, n_rows)
+
+    def _start(self, base_margin: np.ndarray | None, n_rows: int) -> HostMargins:
+        if base_margin is None and self.contents.needs_base_margin:
+            raise ValueError("the model was trained with a base_margin, so it needs one here too")
+        margins = self.intercept[:, None].repeat(n_rows, axis=1)
+        if base_margin is not None:
+            margins += arrays.by_output(base_margin, self.n_outputs).astype(margins.dtype)
+        return margins
+
+    def _shown(
+        self, margins: HostMargins, as_margins: bool, extras: Any, n_rounds: int
+    ) -> np.ndarray:
+        if not as_margins and (link := self._frozen_link()):
+            with jax.enable_x64(margins.dtype == np.float64):
+                return link(margins, extras, self.contents.params[n_rounds])
+        return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
+
+    def _frozen_link(self) -> FrozenLink | None:
+        known, dtype = self.contents, self.intercept.dtype
+        if self._link is None and known.link is not None:
+            with jax.enable_x64(dtype == np.float64):
+                self._link = FrozenLink(known.link, known.params_template, self.n_outputs, dtype)
+        return self._link
+
+    def _binned_after(self, stop: int) -> routing.BinnedForest:
+        """Without momentum, all rounds serve for any."""
+        n_rounds, binned = stop if self.contents.momentum.any() else self.n_rounds, self._binned
+        if binned is None or binned[0] != n_rounds:
+            binned = self._binned = (
+                n_rounds,
+                routing.bin_forest(self.contents.forest_after(n_rounds)),
+            )
+        return binned[1]
+
+    def _in_use(self) -> Forest:
+        return self.contents.forest_after(self._rounds(None)[1])
+
+    def _trees(self, first: int, stop: int) -> range:
+        return range(first * self.contents.trees_per_round, stop * self.contents.trees_per_round)
+
+    def _rounds(self, iteration_range: Rounds) -> tuple[int, int]:
         if iteration_range is None:
             return 0, self.n_rounds if self.best_iteration is None else self.best_iteration + 1
         first, stop = iteration_range

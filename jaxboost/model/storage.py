@@ -1,5 +1,6 @@
 """The model file: a NumPy `.npz` archive with a JSON header. `docs/models.md` describes it."""
 
+import hashlib
 import io
 import json
 import os
@@ -13,10 +14,11 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxboost.data.schema import Schema
 from jaxboost.model.contents import Contents, History
 from jaxboost.model.link import Link
+from jaxboost.model.validity import check_contents
 from jaxboost.objectives.links import NAMED_LINKS
-from jaxboost.objectives.parameters import flatten
 from jaxboost.trees.forest import Forest
 
 FORMAT_VERSION = 2
@@ -24,8 +26,6 @@ FORMAT_VERSION = 2
 
 _HEADER_FIELDS = (
     "memory_key",
-    "n_features",
-    "feature_names",
     "needs_base_margin",
     "best_iteration",
     "stop_reason",
@@ -33,12 +33,18 @@ _HEADER_FIELDS = (
 
 
 def _to_arrays(contents: Contents) -> dict[str, Any]:
-    link = contents.link
+    link, schema = contents.link, contents.schema
     curves = [(name, metric) for name, metrics in contents.history.items() for metric in metrics]
     header = {name: getattr(contents, name) for name in _HEADER_FIELDS} | {
         "format": "jaxboost",
         "version": FORMAT_VERSION,
         "history": curves,
+        "n_features": schema.n_features,
+        "feature_names": schema.names,
+        "absent_is_missing": schema.absent_is_missing,
+        "categories": list(schema.categories.items()),
+        "times": schema.times,
+        "narrow": schema.narrow,
         "memory": len(contents.memory),
         "params": jax.tree.map(
             lambda leaf: " ".join(map(str, np.shape(leaf))), contents.params_template
@@ -53,7 +59,7 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         "params": contents.params,
         "momentum": contents.momentum,
         **{f"memory_{i}": array for i, array in enumerate(contents.memory)},
-        "missing": contents.missing,
+        "missing": schema.missing,
         **contents.forest._asdict(),
         **{
             f"history_{i}": contents.history[name][metric]
@@ -63,9 +69,34 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
     }
 
 
-def _migrate(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    if header["version"] == 1:
-        arrays["momentum"] = np.zeros(len(arrays["params"]) - 1, arrays["intercept"].dtype)
+def _digest(arrays: dict[str, Any]) -> np.ndarray:
+    digest = hashlib.sha256()
+    for name in sorted(arrays):
+        array = np.asarray(arrays[name])
+        digest.update(f"{name} {array.dtype.str} {array.shape}".encode() + array.tobytes())
+    return np.frombuffer(digest.digest(), np.uint8)
+
+
+def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    header |= {"absent_is_missing": False, "categories": [], "times": [], "narrow": []}
+    threshold = arrays["threshold"]
+    arrays["momentum"] = np.zeros(len(arrays["params"]) - 1, arrays["intercept"].dtype)
+    arrays["categories"] = np.zeros((len(threshold), 0), np.uint8)
+    # It does not say where float32 merges values, but from here on whole numbers may merge.
+    arrays["is_blurred"] = (np.abs(threshold) > 2**24) & (threshold.dtype != np.float32)
+
+
+def _schema(header: dict[str, Any], missing: float) -> Schema:
+    names = header["feature_names"]
+    return Schema(
+        n_features=header["n_features"],
+        names=None if names is None else tuple(names),
+        missing=missing,
+        absent_is_missing=bool(header["absent_is_missing"]),
+        categories={index: tuple(own) for index, own in header["categories"]},
+        times=tuple(header["times"]),
+        narrow=tuple(header["narrow"]),
+    )
 
 
 def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Contents:
@@ -81,7 +112,6 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
             {name: arrays[f"link_{n_hyper + i}"] for i, name in enumerate(described["extras"])},
         )
     fields = {name: header[name] for name in _HEADER_FIELDS}
-    fields["feature_names"] = fields["feature_names"] and tuple(fields["feature_names"])
     forest = Forest(*(arrays[name] for name in Forest._fields))
     return Contents(
         forest=forest,
@@ -94,46 +124,8 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
         ),
         history=history,
         memory=tuple(arrays[f"memory_{i}"] for i in range(header["memory"])),
-        missing=float(arrays["missing"]),
+        schema=_schema(header, float(arrays["missing"].item())),
         **fields,
-    )
-
-
-def _check(contents: Contents) -> None:
-    """Kernels do not check their indices, so nothing may point outside its array."""
-    forest, intercept = contents.forest, contents.intercept
-
-    def require(holds: Any, what: str) -> None:
-        if not holds:
-            raise ValueError(f"it has invalid {what}")
-
-    require(
-        intercept.ndim == 1 and intercept.size > 0 and intercept.dtype.char in "fd", "intercepts"
-    )
-    indices = (forest.sizes, forest.left, forest.feature)
-    require(all(array.dtype == np.int32 and array.ndim == 1 for array in indices), "indices")
-    require(forest.value.shape[1:] in ((1,), intercept.shape), "leaves")
-    require(contents.params.shape[1:] == flatten(contents.params_template).shape, "loss parameters")
-    momentum = contents.momentum
-    is_share = (momentum >= 0) & (momentum <= 1)
-    require(momentum.shape == (contents.n_rounds,) and is_share.all(), "momentum")
-    require(
-        (forest.sizes > 0).all()
-        and len(forest.sizes) == contents.n_rounds * contents.trees_per_round,
-        "tree sizes",
-    )
-    shapes = {field.shape for field in forest._replace(value=forest.value[:, 0])[1:]}
-    require(shapes == {(forest.starts[-1],)}, "node counts")
-    require(forest.value.dtype == intercept.dtype and forest.missing_left.dtype == bool, "types")
-    require(forest.threshold.dtype in (np.float32, np.float64, np.int64), "thresholds")
-    require(np.isfinite(forest.value).all() and np.isfinite(intercept).all(), "values")
-    number = np.arange(len(forest.left)) - np.repeat(forest.starts[:-1], forest.sizes)
-    in_tree = (forest.left > number) & (forest.left < np.repeat(forest.sizes, forest.sizes) - 1)
-    require(((forest.left == 0) | in_tree).all(), "children")
-    require(((forest.feature >= 0) & (forest.feature < contents.n_features)).all(), "features")
-    require(
-        contents.best_iteration is None or contents.best_iteration in range(contents.n_rounds),
-        "best_iteration",
     )
 
 
@@ -144,7 +136,8 @@ def write(contents: Contents, path: str | os.PathLike[str]) -> None:
     draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
-            np.savez(file, allow_pickle=False, **_to_arrays(contents))
+            arrays = _to_arrays(contents)
+            np.savez(file, allow_pickle=False, **arrays, digest=_digest(arrays))
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -169,14 +162,20 @@ def read(path: str | os.PathLike[str]) -> Contents:
             raise ValueError(
                 f"it has format version {header['version']}; upgrade jaxboost to read it"
             )
-        _migrate(header, arrays)
+        if header["version"] == 1 and "digest" not in arrays:
+            _from_version_1(header, arrays)
+        elif not np.array_equal(arrays.pop("digest"), _digest(arrays)):
+            raise ValueError("it has been altered since it was saved")
         contents = _from_arrays(header, arrays)
-        _check(contents)
+        check_contents(contents)
     except (
         zipfile.BadZipFile,
         zlib.error,
         OSError,
         EOFError,
+        AttributeError,
+        MemoryError,
+        OverflowError,
         LookupError,
         RuntimeError,
         TypeError,

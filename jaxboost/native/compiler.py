@@ -9,15 +9,19 @@ from typing import Any
 import numba
 from numba.core import event
 
+Word = Any  # a machine integer, which Python sees now as an `int` and now as a NumPy scalar
+
 # Kernels allocate nothing and raise nothing, so they need no reference counts and no zero checks.
 _OPTIONS = {"cache": True, "error_model": "numpy", "_nrt": False}
 
 
 def _digest_of_kernel_sources() -> str:
     package = Path(__file__).parent.parent
-    folders = ("native", "trees/kernels")
-    files = sorted(file for folder in folders for file in (package / folder).rglob("*.py"))
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:10]
+    patterns = ("native/*.py", "trees/kernels/**/*.py", "data/bins.py", "data/cuts.py")
+    sources = [file.read_bytes() for own in patterns for file in sorted(package.glob(own))]
+    return hashlib.sha256(b"".join(sources) + bytes(bool(numba.config.BOUNDSCHECK))).hexdigest()[
+        :10
+    ]
 
 
 _DIGEST = _digest_of_kernel_sources()
@@ -34,10 +38,15 @@ def kernel(function: Callable[..., Any]) -> Any:
     return numba.njit(nogil=True, **_OPTIONS)(_versioned(function))
 
 
-def helper(function: Callable[..., Any]) -> Any:
+def helper(function: Callable[..., Any], **options: Any) -> Any:
     """Compile a function that only kernels call, and which is cached as a part of them."""
-    options = _OPTIONS | {"cache": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    options |= _OPTIONS | {"cache": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
     return numba.njit(**options)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A helper whose arguments must stay in registers."""
+    return helper(function, forceinline=True)
 
 
 def c_function(function: Callable[..., Any]) -> Any:

@@ -27,7 +27,7 @@ _METADATA_VERSION, _METADATA_TRAITS = 3, 4
 _API_DESTROY_ERROR, _API_SCHEDULE = 8, 17
 _VERSION = 0 | 3 << 32  # major in the low half, minor in the high half
 
-_MAX_BUFFERS = 32
+_MAX_BUFFERS = 48
 MEMBER_FRAME_WORDS = _FRAME_WORDS + _MAX_BUFFERS * (1 + _BUFFER_WORDS)
 
 _WORD = ir.IntType(64)
@@ -86,6 +86,8 @@ def _memory_reader(dtype: Any) -> Any:
 # `words(address, count)` views memory as an array.
 words = _memory_reader(types.int64)
 floats = _memory_reader(types.float64)
+integers = _memory_reader(types.int32)
+octets = _memory_reader(types.uint8)
 
 
 @instruction(lambda count: types.int64)

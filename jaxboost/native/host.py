@@ -1,9 +1,11 @@
 """Threads and memory for the kernels that run outside `jit`."""
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +23,26 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+@functools.cache
+def memory_limit() -> float:
+    """The bytes that this process could ever have, where the system says."""
+    if not hasattr(os, "sysconf"):
+        return math.inf
+    limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    container = Path("/sys/fs/cgroup/memory.max")
+    stated = container.read_text().strip() if container.exists() else ""
+    return min(limit, int(stated)) if stated.isdigit() else limit
+
+
+def require_memory(n_bytes: float, what: str) -> None:
+    """The system would grant the memory, and kill the process once it is used."""
+    if n_bytes > memory_limit():
+        raise MemoryError(
+            f"{what} needs at least {n_bytes / 1e9:,.1f} GB, but there are "
+            f"{memory_limit() / 1e9:,.1f} GB"
+        )
+
+
 def map_on_cores(
     function: Callable[[Item], Result], items: Sequence[Item], *, work: int
 ) -> list[Result]:
@@ -36,7 +58,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An array that starts on a cache line, which lets JAX use it on a CPU without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
+    start = -memory.__array_interface__["data"][0] % _ALIGNMENT
     return memory[start : start + size].view(dtype).reshape(shape)
 
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from llvmlite import ir
-from numba import types
+from numba import config, types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
@@ -81,16 +81,30 @@ def _pointer(context: Any, builder: Any, signature: Any, array: Any, index: Any)
     )
 
 
+def _check_bounds(
+    context: Any, builder: Any, kind: Any, array: Any, first: Any, count: int
+) -> None:
+    """If `NUMBA_BOUNDSCHECK` is set, raise unless `count` items from a pointer are in the array."""
+    if config.BOUNDSCHECK:
+        whole = context.make_array(kind)(context, builder, array)
+        start, base = (builder.ptrtoint(own, cgutils.intp_t) for own in (first, whole.data))
+        index = builder.sdiv(builder.sub(start, base), whole.itemsize)
+        for place in (index, builder.add(index, index.type(count - 1))):
+            cgutils.do_boundscheck(context, builder, place, whole.nitems)
+
+
 @instruction(lambda array, index, count: Lanes(array.dtype, count.literal_value))
 def load(context: Any, builder: Any, signature: Any, array: Any, index: Any, count: Any) -> Any:
     pointer = _pointer(context, builder, signature, array, index)
     vector = context.get_value_type(signature.return_type)
+    _check_bounds(context, builder, signature.args[0], array, pointer, vector.count)
     return builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
 
 
 @instruction(lambda array, index, lanes: types.void)
 def store(context: Any, builder: Any, signature: Any, array: Any, index: Any, lanes: Any) -> None:
     pointer = _pointer(context, builder, signature, array, index)
+    _check_bounds(context, builder, signature.args[0], array, pointer, lanes.type.count)
     builder.store(lanes, builder.bitcast(pointer, lanes.type.as_pointer()), align=1)
 
 
@@ -127,6 +141,12 @@ def cast(context: Any, builder: Any, signature: Any, lanes: Any, dtype: Any) -> 
 def where(context: Any, builder: Any, signature: Any, mask: Any, chosen: Any, other: Any) -> Any:
     chosen = _as_lanes(context, builder, chosen, signature.args[1], signature.return_type)
     return builder.select(mask, chosen, other)
+
+
+@instruction(lambda value: types.int32)
+def bits_of(context: Any, builder: Any, signature: Any, value: Any) -> Any:
+    """Of one float32."""
+    return builder.bitcast(value, _I32)
 
 
 @instruction(lambda lanes, first: Lanes(lanes.dtype, lanes.count // 2))
@@ -199,8 +219,9 @@ def gather(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
     lanes = ir.Constant(context.get_value_type(signature.return_type), ir.Undefined)
     for lane in range(lanes.type.count):
         index = builder.load(builder.gep(indices, [builder.add(start, start.type(lane))]))
-        found = builder.load(builder.gep(table, [builder.zext(index, ir.IntType(64))]))
-        lanes = builder.insert_element(lanes, found, _I32(lane))
+        pointer = builder.gep(table, [builder.zext(index, ir.IntType(64))])
+        _check_bounds(context, builder, signature.args[0], values[0], pointer, 1)
+        lanes = builder.insert_element(lanes, builder.load(pointer), _I32(lane))
     return lanes
 
 
@@ -227,6 +248,10 @@ def _arithmetic(name: str) -> Callable[..., Any]:
     return emit
 
 
+def _shift_right(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
+    return builder.ashr(left, right) if dtype.signed else builder.lshr(left, right)
+
+
 def _comparison(symbol: str) -> Callable[..., Any]:
     def emit(builder: Any, dtype: Any, left: Any, right: Any) -> Any:
         if isinstance(dtype, types.Float):
@@ -240,5 +265,6 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 for _name in ("add", "sub", "mul", "and_"):
     _define_operator(getattr(operator, _name), _arithmetic(_name), compares=False)
+_define_operator(operator.rshift, _shift_right, compares=False)
 for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<"}.items():
     _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)

@@ -1,10 +1,11 @@
 """Inverse links with names. A model file holds no code, so only these are restored on loading."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
-
-from jaxboost.objectives.objective import RowFunction
 
 
 def is_positive(margin: Float[Array, ""]) -> Int[Array, ""]:
@@ -30,7 +31,7 @@ def ordinal_probabilities(
     return jnp.diff(jax.nn.sigmoid(cut_points(params) - margin), prepend=0.0, append=1.0)
 
 
-NAMED_LINKS: dict[str, RowFunction] = {
+NAMED_LINKS: dict[str, Callable[..., Any]] = {
     "argmax": jnp.argmax,
     "exp": jnp.exp,
     "expm1": jnp.expm1,
@@ -43,3 +44,7 @@ NAMED_LINKS: dict[str, RowFunction] = {
     "softplus": jax.nn.softplus,
     "sort": jnp.sort,
 }
+
+
+def name_of(link: object) -> str | None:
+    return next((name for name, known in NAMED_LINKS.items() if known is link), None)

@@ -5,7 +5,10 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import cloudpickle
 import numpy as np
+
+from jaxboost.objectives.links import NAMED_LINKS, name_of
 
 RowFunction = Callable[..., Any]
 
@@ -77,6 +80,20 @@ class Objective:
         self._check_curvature()
         if self.params is None and self.params_update is not None:
             raise ValueError("params_update has no effect without params")
+
+    def __getstate__(self) -> tuple[str | None, bytes]:
+        # Losses are mostly closures, which `pickle` refuses. A link must stay the known function.
+        name = name_of(self.inverse_link)
+        return name, cloudpickle.dumps(vars(self) | ({"inverse_link": None} if name else {}))
+
+    def __setstate__(self, state: tuple[str | None, bytes]) -> None:
+        name, fields = state
+        vars(self).update(
+            cloudpickle.loads(fields), **{"inverse_link": NAMED_LINKS[name]} if name else {}
+        )
+
+    def __deepcopy__(self, memo: Any) -> "Objective":
+        return self
 
     def _check_curvature(self) -> None:
         if not callable(self.curvature) and self.curvature not in (

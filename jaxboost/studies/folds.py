@@ -23,7 +23,7 @@ class Split(NamedTuple):
     test: RowNumbers
 
 
-def _strata(data: Dataset, stratify: bool | None) -> Int64[np.ndarray, " rows"]:
+def strata_of(data: Dataset, stratify: bool | None) -> Int64[np.ndarray, " rows"]:
     """By default, the labels if they look like classes."""
     y = data.y
     if stratify and (y.ndim > 1 or data.group is not None):
@@ -43,13 +43,26 @@ def _ranks(
     return np.argsort(order)[own]
 
 
+def hold_out(
+    rows: RowNumbers, units: RowNumbers, strata: RowNumbers, share: float, rng: np.random.Generator
+) -> tuple[RowNumbers, RowNumbers]:
+    """The rows that are kept, and those held out: every so many units of each stratum."""
+    ranks = _ranks(rows, units, strata, rng)
+    is_held = np.floor((ranks + 1) * share + 0.5) > np.floor(ranks * share + 0.5)
+    return rows[~is_held], rows[is_held]
+
+
 def _outer_splits(
     data: Dataset, cv: Any, repeats: int, units: RowNumbers, strata: RowNumbers, rng: Any
 ) -> Iterator[Any]:
     if not isinstance(cv, numbers.Number):
         if repeats != 1:
             raise ValueError("repeats has no effect unless cv is a number of folds")
-        yield from cv.split(data.X, data.y, data.group) if hasattr(cv, "split") else cv
+        yield from (
+            cv.split(getattr(data.X, "matrix", data.X), data.y, data.group)
+            if hasattr(cv, "split")
+            else cv
+        )
         return
     rows, n_units = np.arange(len(data)), len(np.unique(units))
     if not isinstance(cv, int | np.integer) or not 2 <= cv <= n_units:
@@ -84,16 +97,13 @@ def make_splits(
     if validation_fraction is not None and not 0 < validation_fraction < 1:
         raise ValueError(f"validation_fraction must be between 0 and 1, not {validation_fraction}")
     units = np.arange(len(data)) if data.group is None else data.group
-    strata, rng, splits = _strata(data, stratify), np.random.default_rng(split_seed), []
+    strata, rng, splits = strata_of(data, stratify), np.random.default_rng(split_seed), []
     for index, given in enumerate(list(_outer_splits(data, cv, repeats, units, strata, rng))):
         if len(given) not in (2, 3):
             raise ValueError("cv must give (train, test) or (train, validation, test) rows")
         train, *inner, test = (arrays.as_row_numbers(rows, len(data)) for rows in given)
         if not inner:
-            # Every so many along the order, so that each stratum gives its share.
-            ranks, share = _ranks(train, units, strata, rng), validation_fraction or 0
-            is_held = np.floor((ranks + 1) * share + 0.5) > np.floor(ranks * share + 0.5)
-            train, inner = train[~is_held], [train[is_held]]
+            train, *inner = hold_out(train, units, strata, validation_fraction or 0, rng)
         splits.append(Split(train, inner[0], test))
         _check(splits[-1], units, data.group is not None, index)
         if validation_fraction and not len(inner[0]):

@@ -54,7 +54,7 @@ def _plot_differences(axis: Any, ablation: Any) -> None:
     axis.set_yticks(range(len(table)), list(map(as_text, table.index)))
     axis.set_ylim(len(table) - 0.4, -0.5)
     axis.locator_params(axis="x", nbins=4)
-    tidy(axis, f"{ablation.metric} less {ablation.baseline}'s, {100 * ablation.confidence:g}% CI")
+    tidy(axis, f"{ablation.metric} minus {ablation.baseline}'s, {100 * ablation.confidence:g}% CI")
 
 
 def plot_ablation(ablation: Any, axes: Any) -> Figure:

@@ -1,14 +1,17 @@
 """Finished trees, packed end to end in NumPy arrays."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int32, Int64, Real
+from jaxtyping import Bool, Float, Int32, Int64, Real, UInt8
 
-from jaxboost.data.cuts import Cuts
+from jaxboost.data.cuts import MAX_BINS, Cuts
 from jaxboost.trees.grow import Structure
-from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, POSITION
+from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, POSITION, SET_WORDS
+
+SET_BYTES = MAX_BINS // 8
 
 
 class Forest(NamedTuple):
@@ -17,6 +20,9 @@ class Forest(NamedTuple):
     A row goes to child `left + 1` if its feature is at least the threshold, or is missing while
     `missing_left` is not set, and else to child `left`. A NaN threshold sends all values left.
     A tree has values for one output or for all. At a leaf, only `value` and `cover` are not 0.
+
+    A categorical split has bits in `categories` for the rows that go to `left + 1`: bit 0 for codes
+    below the threshold, bits 1 to 254 for the next codes, and bit 255 for all other rows.
     """
 
     sizes: Int32[np.ndarray, " trees"]
@@ -27,6 +33,19 @@ class Forest(NamedTuple):
     value: Float[np.ndarray, "nodes width"]  # after shrinkage; 0 at a split
     gain: Float[np.ndarray, " nodes"]
     cover: Float[np.ndarray, " nodes"]  # the sum of the curvatures on which splits were chosen
+    is_blurred: Bool[
+        np.ndarray, " nodes"
+    ]  # whether float32 merges training values at the threshold
+    categories: UInt8[np.ndarray, "nodes bytes"]  # 32 bytes, or none if no feature is categorical
+
+    @property
+    def is_categorical(self) -> Bool[np.ndarray, " nodes"]:
+        return np.asarray(self.categories.any(axis=1))
+
+    @property
+    def owners(self) -> Int64[np.ndarray, " nodes"]:
+        """Each node's tree."""
+        return np.repeat(np.arange(len(self.sizes)), self.sizes)
 
     @property
     def starts(self) -> Int64[np.ndarray, " trees_and_end"]:
@@ -38,21 +57,59 @@ class Forest(NamedTuple):
             self.sizes[first:stop], *(field[starts[first] : starts[stop]] for field in self[1:])
         )
 
+    def each_tree(self) -> Iterator["Forest"]:
+        for index, (start, end) in enumerate(itertools.pairwise(self.starts)):
+            yield Forest(self.sizes[index : index + 1], *(own[start:end] for own in self[1:]))
 
-def empty_forest(threshold_dtype: np.dtype, value_dtype: np.dtype, width: int) -> Forest:
-    dtypes = [
-        np.int32,
-        np.int32,
-        np.int32,
-        threshold_dtype,
-        bool,
-        value_dtype,
-        np.float32,
-        np.float32,
-    ]
-    return Forest(*(np.zeros(0, dtype) for dtype in dtypes))._replace(
-        value=np.zeros((0, width), value_dtype)
+    def levels(self) -> Iterator[tuple[Int64[np.ndarray, " splits"], Int64[np.ndarray, " splits"]]]:
+        """For each depth, the places of all splits and of their left children."""
+        nodes = self.starts[:-1]
+        left = self.left + np.repeat(nodes, self.sizes)
+        while len(splits := nodes[self.left[nodes] > 0]):
+            yield splits, left[splits]
+            nodes = np.concatenate([left[splits], left[splits] + 1])
+
+    def with_one_output_per_tree(self) -> "Forest":
+        """A tree that outputs share is repeated for each."""
+        width, sizes = self.value.shape[1], np.repeat(self.sizes, self.value.shape[1])
+        if width == 1:
+            return self
+        copies = np.repeat(np.arange(len(sizes)), sizes)
+        old = (
+            np.arange(len(copies))
+            - (np.cumsum(sizes) - sizes)[copies]
+            + self.starts[copies // width]
+        )
+        repeated = Forest(sizes, *(own[old] for own in self._replace(value=self.gain)[1:]))
+        return repeated._replace(value=self.value[old, copies % width, None])
+
+
+def members_of(categories: UInt8[np.ndarray, "*nodes 32"]) -> Bool[np.ndarray, "*nodes 256"]:
+    return np.unpackbits(categories, axis=-1, bitorder="little").view(bool)
+
+
+def packed_sets(members: Bool[np.ndarray, "nodes 256"]) -> UInt8[np.ndarray, "nodes 32"]:
+    return np.packbits(members, axis=1, bitorder="little")
+
+
+def empty_forest(cuts: Cuts, value_dtype: np.dtype, width: int) -> Forest:
+    indices, sums, flags = (np.zeros(0, dtype) for dtype in (np.int32, np.float32, bool))
+    return Forest(
+        *(indices, indices, indices, cuts.values[:0].copy(), flags),
+        *(np.zeros((0, width), value_dtype), sums, sums, flags),
+        np.zeros((0, SET_BYTES * cuts.is_categorical.any()), np.uint8),
     )
+
+
+def _categories(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> np.ndarray:
+    categories = np.zeros((len(routes), SET_BYTES * cuts.is_categorical.any()), np.uint8)
+    nodes = np.flatnonzero(routes[:, BIN] < 0)
+    if len(nodes):
+        members = members_of(routes[nodes, -SET_WORDS:].astype("<i4").view(np.uint8))
+        last_bins = cuts.counts[routes[nodes, FEATURE], None]
+        members |= (np.arange(MAX_BINS) > last_bins) & np.take_along_axis(members, last_bins, 1)
+        categories[nodes] = packed_sets(members)
+    return categories
 
 
 def concatenate(forests: Sequence[Forest]) -> Forest:
@@ -67,7 +124,7 @@ def pack(
 ) -> Forest:
     """Pack rounds of grown trees. The numbering does not depend on the order of growth."""
     splits, gains, covers = (
-        np.asarray(own).reshape(-1, *own.shape[2:]) for own in (trees.splits, trees.gains, covers)
+        np.asarray(own).reshape(-1, *own.shape[2:]) for own in (trees.routes, trees.gains, covers)
     )
     values = values.reshape(len(covers), values.shape[1] // trees.gains.shape[1], values.shape[2])
     owner, parent = np.nonzero(splits[..., LEFT])
@@ -88,17 +145,21 @@ def pack(
     left = np.zeros(len(old), np.int32)
     left[is_split] = 2 * (np.arange(len(owner)) - splits_before[owner]) + 1
 
-    threshold = np.where(is_split, cuts.values[routes[:, FEATURE], routes[:, BIN]], 0)
-    only_missing_go_right = is_split & (routes[:, BIN] >= cuts.counts[routes[:, FEATURE]])
+    feature, bin_ = routes[:, FEATURE], np.maximum(routes[:, BIN], 0)
+    cut = cuts.starts[feature] + bin_
+    threshold = np.where(is_split, cuts.values[cut], 0)
+    only_missing_go_right = is_split & (bin_ >= cuts.counts[feature])
     if only_missing_go_right.any():
         threshold[only_missing_go_right] = np.nan
     return Forest(
         sizes.astype(np.int32),
         left,
-        routes[:, FEATURE].copy(),
+        np.where(is_split, cuts.sources[feature], 0),
         threshold,
         routes[:, MISSING_BIN] > 0,
         values[tree, :, old],
         gains[tree, old],
         covers[tree, old],
+        is_split & cuts.is_blurred[cut],
+        _categories(routes, cuts),
     )

@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxboost.trees import linalg
+from jaxboost.trees.kernels.layout import Ordering
 
 # The channels are the gradients, then the curvatures (a matrix's upper triangle), then, if there
 # is a least row count, ones.
@@ -29,6 +30,7 @@ class Penalties(NamedTuple):
     l1: Float[Array, " width"]
     max_step: Float[Array, " width"]  # inf for no limit
     min_curvature: Float[Array, " width"]
+    min_ranked: Float[Array, " width"]  # a category with less curvature is sorted as 0
     emphasis: Float[Array, " width"]  # multiplies the output's part of a shared score
     min_count: Float[Array, " width"]
     min_gain: Float[Array, " width"]
@@ -141,6 +143,13 @@ class Criterion(NamedTuple):
             is_large &= halves[1] >= self.penalties.min_curvature[0]
         return (
             is_large & (halves[-1] >= self.penalties.min_count[0]) if self.counts_rows else is_large
+        )
+
+    def ordering(self) -> Ordering:
+        width = len(self.penalties.l2)
+        channels = width + (_triangle_index(width).diagonal() if self.is_full else np.arange(width))
+        return jnp.stack(
+            [channels.astype(np.float32), self.penalties.l2, self.penalties.min_ranked]
         )
 
     def cover(self, sums: Sums) -> PerNode:

@@ -12,16 +12,21 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxboost.data.bins import END_CELL, Bins
+from jaxboost.data.bins import CATEGORY_BINS, END_CELL, FIRST_CELL, MAX_BINS, Bins
 from jaxboost.trees.gain import Criterion
 from jaxboost.trees.kernels.layout import (
+    BIN,
     CHILD_SLOT,
+    FEATURE,
     LEFT,
     POSITION,
-    ROUTE_COLUMNS,
+    SET_WORDS,
     Capacity,
     Channels,
     Kernels,
+    Plan,
+    Ranks,
+    Routes,
     Sides,
 )
 
@@ -35,23 +40,17 @@ FeatureFilter = Callable[[Int32[Array, " batch"], Int32[Array, ""]], Bool[Array,
 class Structure(NamedTuple):
     """A tree before it has leaf values. Nodes that are not in use hold zeros."""
 
-    splits: Int32[Array, "nodes 5"]  # a table of routes, and the POSITION of nodes that split
+    routes: Routes  # with the POSITION of nodes that split
     gains: Float32[Array, " nodes"]
     sums: Float32[Array, "nodes channels"]
-
-    @property
-    def routes(self) -> Int32[Array, "nodes 4"]:
-        return self.splits[..., :ROUTE_COLUMNS]
 
 
 class _Growth(NamedTuple):
     tree: Structure
     n_nodes: Int32[Array, ""]
-    stack: Int32[
-        Array, "slots 7"
-    ]  # rows of a plan, for nodes whose children are yet to be searched
+    stack: Plan  # nodes whose children are yet to be searched
     height: Int32[Array, ""]
-    plan: Int32[Array, "tile 8"]  # the nodes whose children `sides` describes
+    plan: Plan  # the nodes whose children `sides` describes
     workspace: Any
     sides: Sides
 
@@ -80,6 +79,23 @@ def _put(
     return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
 
+def _with_sets(
+    bins: Bins, route: Int32[Array, "batch 3"], ranks: Ranks
+) -> tuple[Int32[Array, "batch 3"], Int32[Array, "batch words"]]:
+    """On a categorical feature, a candidate sends right the bins that are ranked after it."""
+    if not bins.has_categories:
+        return route, route[:, :0]
+    first, n_bins = (
+        bins.features[row, route[:, FEATURE], None] for row in (FIRST_CELL, CATEGORY_BINS)
+    )
+    bin_ = jnp.arange(MAX_BINS, dtype=jnp.int32)[None]
+    own = jnp.take_along_axis(ranks, first + bin_, axis=1, mode="clip").astype(jnp.int32)
+    bits = jnp.where((own > route[:, BIN, None]) & (bin_ < n_bins), jnp.int32(1) << bin_ % 32, 0)
+    is_flag = (n_bins > 0) & (jnp.arange(route.shape[1]) == BIN)[None]
+    words = bits.reshape(len(bits), SET_WORDS, -1).sum(axis=2, dtype=jnp.int32)
+    return jnp.where(is_flag, -1, route), words
+
+
 def _search(
     kernels: Kernels,
     bins: Bins,
@@ -95,7 +111,7 @@ def _search(
     positions = 2 * jnp.repeat(plan[:, POSITION], 2) + batch % 2
     depth = _depth(positions[1])
 
-    scores = criterion.split_scores(sides[0], sides[1])
+    scores = criterion.split_scores(sides.sums[0], sides.sums[1])
     scores = jnp.where(bins.is_candidate[None], scores, -jnp.inf)
     choice = kernels.best_candidates(bins, sides, scores, features(positions, depth))
     parent_score = criterion.baseline(tree.sums[nodes].T)
@@ -106,10 +122,11 @@ def _search(
     rank, n_splits = _ranks(splits)
     left = growth.n_nodes + 2 * rank
     slots = depth * len(batch) + batch
-    rows = jnp.column_stack([choice.route, left, positions, nodes, slots])
+    route, sets = _with_sets(bins, choice.route, sides.ranks)
+    rows = jnp.column_stack([route, left, positions, nodes, slots, slots, sets])
     children = jnp.repeat(left, 2) + jnp.tile(batch[:2], len(batch))
     tree = Structure(
-        _put(tree.splits, nodes, rows[:, : POSITION + 1], splits),
+        _put(tree.routes, nodes, jnp.column_stack([rows[:, : POSITION + 1], sets]), splits),
         _put(tree.gains, nodes, gain, splits),
         _put(tree.sums, children, choice.sums.reshape(len(children), -1), jnp.repeat(splits, 2)),
     )
@@ -123,15 +140,18 @@ def _search(
     )
 
 
-def _pop(max_depth: Int32[Array, ""], growth: _Growth) -> _Growth:
+def _pop(bins: Bins, max_depth: Int32[Array, ""], growth: _Growth) -> _Growth:
     """Plan to split the nodes on top of the stack that share the topmost's depth."""
     tile = len(growth.plan)
     index = jnp.arange(tile, dtype=jnp.int32)
     rows = growth.stack[jnp.maximum(growth.height - 1 - index, 0)]
     depths = _depth(rows[:, POSITION])
     taken = (index < growth.height) & (depths == depths[0])
-    child_slots = jnp.where(depths + 2 < max_depth, 2 * ((depths + 1) * tile + index), -1)
-    plan = jnp.where(taken[:, None], jnp.column_stack([rows, child_slots]), -2)
+    # The deepest histograms have no children to serve, but categories are sorted from them.
+    is_kept = (depths + 2 < max_depth) | bins.has_categories
+    child_slots = jnp.where(is_kept, 2 * ((depths + 1) * tile + index), -1)
+    rows = jnp.where((jnp.arange(rows.shape[1]) == CHILD_SLOT)[None], child_slots[:, None], rows)
+    plan = jnp.where(taken[:, None], rows, -2)
     return growth._replace(plan=plan, height=growth.height - taken.sum(dtype=jnp.int32))
 
 
@@ -159,21 +179,23 @@ def grow(
 
     tile = kernels.tile_size(bins, len(channels), depth_limit)
     capacity = Capacity(node_capacity(depth_limit, bins.n_rows), tile, 2 * tile * depth_limit)
-    workspace, sides = kernels.open_root(bins, channels, sampled, capacity)
-    root_sums = sides[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
+    workspace, sides = kernels.open_root(bins, channels, criterion.ordering(), sampled, capacity)
+    root_sums = sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
+    n_words = SET_WORDS * bins.has_categories
     tree = Structure(
-        jnp.zeros((capacity.nodes, POSITION + 1), jnp.int32),
+        jnp.zeros((capacity.nodes, POSITION + 1 + n_words), jnp.int32),
         jnp.zeros(capacity.nodes, jnp.float32),
         jnp.zeros((capacity.nodes, len(channels)), jnp.float32).at[0].set(root_sums),
     )
     # The root is the right child of a parent at position 0, whose left child is no node.
-    plan = (
-        jnp.full((tile, CHILD_SLOT + 1), -2, jnp.int32).at[0, LEFT].set(-1).at[0, POSITION].set(0)
-    )
-    stack = jnp.zeros((capacity.slots, CHILD_SLOT), jnp.int32)
+    plan = jnp.full((tile, CHILD_SLOT + 1 + n_words), -2, jnp.int32)
+    plan = plan.at[0, LEFT].set(-1).at[0, POSITION].set(0)
+    stack = jnp.zeros((capacity.slots, plan.shape[1]), jnp.int32)
 
     def advance(growth: _Growth) -> _Growth:
-        growth = _pop(max_depth, _search(kernels, bins, criterion, features, max_depth, growth))
+        growth = _pop(
+            bins, max_depth, _search(kernels, bins, criterion, features, max_depth, growth)
+        )
         workspace, sides = kernels.split_nodes(bins, growth.workspace, growth.sides, growth.plan)
         return growth._replace(workspace=workspace, sides=sides)
 
@@ -184,7 +206,7 @@ def grow(
             lambda growth: for_any_tree(growth.plan[0, LEFT] >= -1), advance, start
         ).tree
 
-    if sides.size > _MOST_SERIAL_SUMS:
+    if sides.sums.size > _MOST_SERIAL_SUMS:
         return finish()
     # On a CPU, XLA would wake its threads to score a few microseconds' worth of candidates. Inside
     # a conditional it does not.

@@ -2,28 +2,47 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Float32, Int32, UInt8
 
-from jaxboost.data.bins import Bins
+from jaxboost.data.bins import Bins, Columns
 
 # Columns of a table of routes, which has one row per node. A row goes to child LEFT + 1 when its
 # bin of FEATURE is above BIN and is not MISSING_BIN, and else to LEFT. MISSING_BIN is therefore 0
 # when missing values go right. LEFT is 0 at a leaf, and above the node's own number elsewhere.
+# If any feature is categorical, a table ends in SET_WORDS more columns. Where BIN is -1, these
+# have a bit set for each bin that goes to LEFT + 1.
 FEATURE, BIN, MISSING_BIN, LEFT = range(4)
-ROUTE_COLUMNS = 4
+ROUTE_COLUMNS, SET_WORDS = 4, 8
+Routes = Int32[Array, "nodes columns"]
 
 # A plan is a table of routes for the nodes to split now, with these columns too. POSITION is 1 at
 # the root, and 2p and 2p + 1 for the children of p. SLOT holds the node's histogram, and its
 # children's go to CHILD_SLOT and the next, unless that is -1. Unused rows have LEFT below 0.
 POSITION, NODE, SLOT, CHILD_SLOT = range(4, 8)
+Plan = Int32[Array, "tile columns"]
 
 FIXED_POINT_BITS = 61  # a channel's sum of magnitudes is scaled to just under 2**61
 MAX_SCALE_EXPONENT = 126  # a scale and its inverse are both normal float32 numbers
 
 Channels = Float32[Array, "channels rows"]
-# For each candidate split, the sums of each channel over the rows that would go left and right.
-# Direction 0 sends missing values right and direction 1 left. Nodes come two to a row of the plan.
-Sides = Float32[Array, "2 channels nodes directions cells"]
+
+# A categorical feature's bins are candidates in ascending order of G / (H + λ), where G is channel
+# k, H the CURVATURE_CHANNEL and λ the L2 of output k. It is 0 if H is below LEAST_CURVATURE.
+# Of several outputs, that with the greatest
+# G² / (H + λ) in any bin decides. The last 8 bits of the ratio give way to the bin's number.
+Ordering = Float32[Array, "3 width"]
+CURVATURE_CHANNEL, L2, LEAST_CURVATURE = range(3)
+Ranks = UInt8[Array, "nodes cells"]  # each bin's place in that order; no cells without categories
+
+
+class Sides(NamedTuple):
+    """For each candidate split, the sums of each channel over the rows on either side.
+
+    Direction 0 sends missing values right and direction 1 left. A row of the plan has two nodes.
+    """
+
+    sums: Float32[Array, "2 channels nodes directions cells"]
+    ranks: Ranks
 
 
 class Capacity(NamedTuple):
@@ -52,12 +71,17 @@ class Kernels(Protocol):
         """Whether a round's trees are better grown under `vmap` than in turn."""
 
     def open_root(
-        self, bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
+        self,
+        bins: Bins,
+        channels: Channels,
+        ordering: Ordering,
+        sampled: Bool[Array, " rows"],
+        capacity: Capacity,
     ) -> tuple[Any, Sides]:
         """A workspace with the sampled rows in node 0 and slot 1, and their sides at index 1."""
 
     def split_nodes(
-        self, bins: Bins, workspace: Any, sides: Sides, plan: Int32[Array, "tile 8"]
+        self, bins: Bins, workspace: Any, sides: Sides, plan: Plan
     ) -> tuple[Any, Sides]:
         """Move each planned node's rows to its children, and overwrite `sides` with theirs."""
 
@@ -74,7 +98,7 @@ class Kernels(Protocol):
         to direction 1 and its highest bin.
         """
 
-    def find_leaves(self, bins: Any, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
+    def find_leaves(self, columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
         """The leaf that each row reaches."""
 
     def sum_by_leaf(

@@ -1,37 +1,125 @@
-"""Routing binned rows through a tree in Numba, for training on a CPU and for prediction."""
+"""Routing binned rows through a tree in Numba, for training on a CPU and for prediction.
+
+`columns` is a tuple of the arrays of `data.bins.Columns`.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from jaxboost.data.bins import BLOCK
+from jaxboost.data.bins import BLOCK, COLUMN, DEFAULT, OFFSET, SLOTS
 from jaxboost.native import ffi, simd
-from jaxboost.native.compiler import helper
-from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN
+from jaxboost.native.compiler import Word, helper, inlined
+from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, SET_WORDS
 
 _SWEPT_NODES = 256  # node numbers must fit a byte
 _FEWEST_SWEPT_ROWS = 16
+_BLOCK_WORDS = BLOCK // 8
+
+
+@inlined
+def unbundled(values: Any, place: np.ndarray) -> Any:
+    """A feature's bins, from the values of its bundle."""
+    own = values - place[OFFSET]
+    bins = own + simd.cast(own >= place[DEFAULT], np.uint8)
+    return simd.where(own >= place[SLOTS], place[DEFAULT], bins)
+
+
+@inlined
+def sides_of(bins: Any, route: np.ndarray) -> Any:
+    """For each lane, 1 if the bin goes right and 0 if left."""
+    if route[BIN] >= 0 and route[MISSING_BIN]:
+        return simd.cast((bins > route[BIN]) & (bins != route[MISSING_BIN]), np.uint8)
+    if route[BIN] >= 0:
+        return simd.cast(bins > route[BIN], np.uint8)
+    members, eighths = bins & 0, bins >> 3
+    for word in range(SET_WORDS):
+        bits = route[route.size - SET_WORDS + word]
+        if bits:
+            for byte in range(4):
+                members = simd.where(eighths == 4 * word + byte, bits >> 8 * byte, members)
+    return (members >> (bins & 7)) & 1
+
+
+@inlined
+def side_of(found: int, route: np.ndarray) -> Word:
+    """The same for one bin."""
+    if route[BIN] >= 0:
+        return np.int64((found > route[BIN]) & (found != route[MISSING_BIN]))
+    return route[np.uint64(route.size - SET_WORDS + (found >> 5))] >> (found & 31) & 1
 
 
 @helper
-def _sweep(by_feature: np.ndarray, start: int, routes: np.ndarray) -> Any:
+def first_entry(columns: Any, feature: int, row: int) -> Word:
+    """In a feature's list, the first entry that is not before a row."""
+    _, _, starts, rows, _ = columns
+    low, high = np.int64(starts[feature]), np.int64(starts[feature + 1])
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if rows[middle] < row else (low, middle)
+    return low
+
+
+@helper
+def sparse_bin(columns: Any, feature: int, row: int) -> Word:
+    dense, places, starts, rows, bins = columns
+    place = places[feature]
+    if place[COLUMN] < 0:
+        entry = first_entry(columns, feature, row)
+        is_listed = entry < starts[feature + 1] and rows[entry] == row
+        return np.int64(bins[entry] if is_listed else place[DEFAULT])
+    own = np.int64(dense[place[COLUMN], row]) - place[OFFSET]
+    if place[OFFSET] == 0:
+        return own
+    return own + (own >= place[DEFAULT]) if 0 <= own < place[SLOTS] else np.int64(place[DEFAULT])
+
+
+@inlined
+def bin_of(columns: Any, feature: int, row: int) -> Word:
+    if len(columns[1]):
+        return sparse_bin(columns, np.int64(feature), np.int64(row))
+    return np.int64(columns[0][np.uint32(feature), np.uint64(row)])
+
+
+@helper
+def _unpack_block(columns: Any, feature: int, start: int, block: np.ndarray) -> None:
+    dense, places, starts, rows, bins = columns
+    place = places[feature]
+    if place[COLUMN] >= 0:
+        values = simd.load(dense, (place[COLUMN], start), BLOCK)
+        simd.store(block, 0, unbundled(values, place) if place[OFFSET] else values)
+        return
+    simd.store(block, 0, simd.splat(np.uint8(place[DEFAULT]), BLOCK))
+    for entry in range(first_entry(columns, feature, start), starts[feature + 1]):
+        if rows[entry] >= start + BLOCK:
+            break
+        block[rows[entry] - start] = bins[entry]
+
+
+@inlined
+def block_sides(columns: Any, start: int, route: np.ndarray) -> Any:
+    """Which way each row of a block would go at a node."""
+    if len(columns[1]) == 0:
+        return sides_of(simd.load(columns[0], (route[FEATURE], start), BLOCK), route)
+    block = ffi.octets(ffi.stack_space(_BLOCK_WORDS), BLOCK)
+    _unpack_block(columns, np.int64(route[FEATURE]), start, block)
+    return sides_of(simd.load(block, 0, BLOCK), route)
+
+
+@helper
+def _sweep(columns: Any, start: int, routes: np.ndarray) -> Any:
     """Route a block through the first nodes, by comparing each node with the whole block."""
     nodes = simd.splat(np.uint8(0), BLOCK)
     for node in range(min(routes.shape[0], _SWEPT_NODES)):
         left = routes[node, LEFT]
         if 0 < left < _SWEPT_NODES - 1:
-            bins = simd.load(by_feature, (routes[node, FEATURE], start), BLOCK)
-            if routes[node, MISSING_BIN]:
-                bins = simd.where(bins == routes[node, MISSING_BIN], 0, bins)
-            children = simd.cast(bins > routes[node, BIN], np.uint8) + left
+            children = block_sides(columns, start, routes[node]) + left
             nodes = simd.where(nodes == node, children, nodes)
     return nodes
 
 
 @helper
-def _walk(
-    by_feature: np.ndarray, start: int, routes: np.ndarray, nodes: np.ndarray, count: int
-) -> None:
+def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count: int) -> None:
     """Take rows the rest of the way. All step before any steps again, so their reads overlap."""
     moving, n_moving = ffi.words(ffi.stack_space(BLOCK), BLOCK), np.uint64(0)
     for row in range(count):
@@ -41,10 +129,9 @@ def _walk(
         n_moved, n_moving = n_moving, np.uint64(0)
         for index in range(n_moved):
             own = np.uint64(moving[index])
-            node = np.uint32(nodes[own])
-            found = by_feature[np.uint32(routes[node, FEATURE]), np.uint64(start) + own]
-            child = routes[node, LEFT] + (
-                (found > routes[node, BIN]) & (found != routes[node, MISSING_BIN])
+            route = routes[np.uint32(nodes[own])]
+            child = route[LEFT] + side_of(
+                bin_of(columns, route[FEATURE], start + moving[index]), route
             )
             nodes[own], moving[n_moving] = child, own
             n_moving += np.uint64(routes[np.uint32(child), LEFT] > 0)
@@ -52,12 +139,12 @@ def _walk(
 
 @helper
 def route_block(
-    by_feature: np.ndarray, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
+    columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
 ) -> None:
-    """Find the leaves of `count` rows from column `start`. Both arrays have room for a block."""
+    """Find the leaves of `count` rows from row `start`. Both arrays have room for a block."""
     if count < _FEWEST_SWEPT_ROWS:
         simd.store(leaves, 0, simd.splat(np.int32(0), _FEWEST_SWEPT_ROWS))
     else:
-        simd.store(leaves, 0, simd.cast(_sweep(by_feature, start, routes), np.int32))
+        simd.store(leaves, 0, simd.cast(_sweep(columns, start, routes), np.int32))
     if count < _FEWEST_SWEPT_ROWS or routes.shape[0] > _SWEPT_NODES - 1:
-        _walk(by_feature, start, routes, leaves, count)
+        _walk(columns, start, routes, leaves, count)

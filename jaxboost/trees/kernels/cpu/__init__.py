@@ -11,10 +11,10 @@ import jax.numpy as jnp
 from jax import ShapeDtypeStruct as Buffer
 from jaxtyping import Array, Bool, Complex64, Float32, Int32
 
-from jaxboost.data.bins import Bins
+from jaxboost.data.bins import Bins, Columns
 from jaxboost.native.team import thread_count
-from jaxboost.trees.kernels.cpu import fixed_point, growth, histogram, leaves
-from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Sides
+from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves
+from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Ordering, Plan, Routes, Sides
 
 _CELLS_PER_TILE = 2048
 _MOST_CELLS_TOGETHER = 1 << 21
@@ -24,7 +24,8 @@ _MAX_COPIED_NODES = 1024
 
 class Workspace(NamedTuple):
     pairs: Complex64[Array, "planes rows"]
-    buffers: Sequence[Array]  # in the order of the `workspace` module, up to the sides
+    ordering: Ordering
+    buffers: Sequence[Array]  # in the order of the `workspace` module, up to the ranks
 
 
 def _int64(*shape: int) -> Buffer:
@@ -49,42 +50,53 @@ def tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
 def grows_together(bins: Bins, n_trees: int) -> bool:
     # One small tree cannot keep the cores busy, but several can, and XLA's overhead is paid once.
     return (
-        bins.by_row.size <= _MOST_CELLS_TOGETHER
+        bins.n_entries <= _MOST_CELLS_TOGETHER
         and n_trees * (bins.n_rows + 8 * bins.n_cells) <= _MOST_ROWS_TOGETHER
     )
 
 
+def _arguments(bins: Bins, pairs: Array, ordering: Ordering, request: Array) -> tuple[Array, ...]:
+    return (pairs, bins.features, request, ordering, *bins.by_row, *bins.columns)
+
+
 def open_root(
-    bins: Bins, channels: Channels, sampled: Bool[Array, " rows"], capacity: Capacity
+    bins: Bins,
+    channels: Channels,
+    ordering: Ordering,
+    sampled: Bool[Array, " rows"],
+    capacity: Capacity,
 ) -> tuple[Workspace, Sides]:
-    pairs = _interleave(channels)
-    threads = min(thread_count(), 1 + bins.by_row.size // histogram.UPDATES_PER_PART)
+    pairs, batch = _interleave(channels), 2 * capacity.tile
+    work = bins.n_entries + 4 * bins.n_cells
+    threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
+    words = counting.COUNTER_PITCH * len(bins.columns.dense)
+    words += 2 * bins.n_cells + counting.TOTAL_WORDS if bins.is_sparse else 0
     results = (
         _scales(pairs),
-        Buffer((len(sampled) + histogram.PREFETCH_ROWS,), jnp.uint32),
+        Buffer((len(sampled) + counting.PREFETCH_ROWS,), jnp.uint32),
         Buffer(sampled.shape, jnp.uint32),
         Buffer((capacity.nodes, 2), jnp.int32),
-        _int64(threads, len(pairs), bins.n_features, histogram.COUNTER_PITCH),
+        _int64(threads, len(pairs), words),
         _int64(capacity.slots, len(channels), bins.n_cells),
-        Buffer((2, len(channels), 2 * capacity.tile, *bins.is_candidate.shape), jnp.float32),
+        Buffer((batch, bins.n_cells * bins.has_categories), jnp.uint8),
+        Buffer((2, len(channels), batch, *bins.is_candidate.shape), jnp.float32),
     )
-    arguments = (pairs, bins.by_row, bins.by_feature, bins.features, sampled)
-    *buffers, sides = growth.open_root(results, *arguments)
-    return Workspace(pairs, buffers), sides
+    *buffers, ranks, sums = growth.open_root(results, *_arguments(bins, pairs, ordering, sampled))
+    return Workspace(pairs, ordering, buffers), Sides(sums, ranks)
 
 
 def split_nodes(
-    bins: Bins, workspace: Workspace, sides: Sides, plan: Int32[Array, "tile 8"]
+    bins: Bins, workspace: Workspace, sides: Sides, plan: Plan
 ) -> tuple[Workspace, Sides]:
-    fixed = (workspace.pairs, bins.by_row, bins.by_feature, bins.features, plan)
-    updated = (*workspace.buffers, sides)
-    *buffers, sides = growth.split_nodes(
+    fixed = _arguments(bins, workspace.pairs, workspace.ordering, plan)
+    updated = (*workspace.buffers, sides.ranks, sides.sums)
+    *buffers, ranks, sums = growth.split_nodes(
         [Buffer(buffer.shape, buffer.dtype) for buffer in updated],
         *fixed,
         *updated,
         input_output_aliases={len(fixed) + index: index for index in range(len(updated))},
     )
-    return Workspace(workspace.pairs, buffers), sides
+    return workspace._replace(buffers=buffers), Sides(sums, ranks)
 
 
 def best_candidates(
@@ -93,17 +105,17 @@ def best_candidates(
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
 ) -> Choice:
-    _, n_channels, n_nodes, *_ = sides.shape
+    _, n_channels, n_nodes, *_ = sides.sums.shape
     results = (
         Buffer((n_nodes, 3), jnp.int32),
         Buffer((n_nodes,), jnp.float32),
         Buffer((n_nodes, 2, n_channels), jnp.float32),
     )
-    return Choice(*growth.best_candidates(results, bins.features, sides, scores, allowed))
+    return Choice(*growth.best_candidates(results, bins.features, sides.sums, scores, allowed))
 
 
-def find_leaves(bins: Bins, routes: Int32[Array, "nodes 4"]) -> Int32[Array, " rows"]:
-    return leaves.find_leaves(Buffer((bins.n_rows,), jnp.int32), bins.by_feature, routes)
+def find_leaves(columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
+    return leaves.find_leaves(Buffer((columns.n_rows,), jnp.int32), routes, *columns)
 
 
 def sum_by_leaf(

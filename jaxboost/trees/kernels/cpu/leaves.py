@@ -6,14 +6,14 @@ from jaxboost.data.bins import BLOCK
 from jaxboost.native import ffi, team
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu.fixed_point import ROWS_PER_PART
+from jaxboost.trees.kernels.cpu.workspace import columns_at
 from jaxboost.trees.kernels.layout import LEFT
 from jaxboost.trees.kernels.traversal import route_block
 
 
 @ffi.task
 def _find_part(frame: int, parts: int, part: int) -> int:
-    by_feature = ffi.argument(frame, 0, np.uint8, 2)
-    routes = ffi.argument(frame, 1, np.int32, 2)
+    routes, columns = ffi.argument(frame, 0, np.int32, 2), columns_at(frame, np.int64(1))
     leaves = ffi.result(frame, 0, np.int32, 1)
     n_nodes = node = 1
     while node <= n_nodes:
@@ -22,7 +22,7 @@ def _find_part(frame: int, parts: int, part: int) -> int:
     routes = routes[:n_nodes]
     first, stop = team.share_of(leaves.size // BLOCK, part, parts)
     for start in range(first * BLOCK, stop * BLOCK, BLOCK):
-        route_block(by_feature, start, np.int64(BLOCK), routes, leaves[start:])
+        route_block(columns, start, np.int64(BLOCK), routes, leaves[start:])
     return 0
 
 

@@ -4,13 +4,16 @@ Each part sorts its share of the rows into the spare buffer, left from the front
 back. When every part's counts are known, each copies its rows to their final places.
 """
 
+from typing import Any
+
 import numpy as np
 
-from jaxboost.data.bins import MAX_BINS
+from jaxboost.data.bins import COLUMN, DEFAULT, OFFSET
 from jaxboost.native import ffi, simd, team
-from jaxboost.native.compiler import helper
+from jaxboost.native.compiler import helper, inlined
 from jaxboost.trees.kernels.cpu import workspace
-from jaxboost.trees.kernels.layout import BIN, FEATURE, MISSING_BIN
+from jaxboost.trees.kernels.layout import FEATURE
+from jaxboost.trees.kernels.traversal import bin_of, first_entry, side_of, sides_of, unbundled
 
 _LANES = 16
 _ROWS_PER_PART = 6144
@@ -40,27 +43,46 @@ def _sort_sample(sampled: np.ndarray, spare: np.ndarray, start: int, end: int) -
     return front
 
 
+@inlined
+def _listed_bins(columns: Any, feature: int, entry: int, rows: np.ndarray) -> tuple[Any, int]:
+    """Some rows' bins, found by going on along the feature's list, and the entry reached."""
+    _, places, starts, listed_rows, listed_bins = columns
+    found, end = ffi.octets(ffi.stack_space(_LANES), _LANES), starts[feature + 1]
+    for lane in range(_LANES):
+        while entry < end and listed_rows[np.uint64(entry)] < rows[lane]:
+            entry += 1
+        is_listed = entry < end and listed_rows[np.uint64(entry)] == rows[lane]
+        found[lane] = listed_bins[entry] if is_listed else places[feature, DEFAULT]
+    return simd.load(found, 0, _LANES), entry
+
+
 @helper
 def _sort_rows(
-    column: np.ndarray, route: np.ndarray, rows: np.ndarray, spare: np.ndarray, start: int, end: int
+    columns: Any, route: np.ndarray, rows: np.ndarray, spare: np.ndarray, start: int, end: int
 ) -> int:
-    # The missing bin is the last, so the bins that go right form one range.
-    first_right = route[BIN] + 1
-    width = (route[MISSING_BIN] or MAX_BINS) - first_right
-    front, back, place = start, end, start
+    dense, places, feature = columns[0], columns[1], np.int64(route[FEATURE])
+    index, is_bundled = feature, len(places) > 0 and places[feature, OFFSET] > 0
+    if len(places):
+        index = np.int64(places[feature, COLUMN])
+    entry = first_entry(columns, feature, np.int64(rows[start])) if index < 0 else 0
+    column, front, back, place = dense[max(index, 0)], start, end, start
     # Whole vectors are written to both ends, so stop before they could overlap.
     while place + 2 * _LANES <= end:
-        shifted = simd.gather(column, rows, place, _LANES) - first_right
-        numbers, goes_right = simd.load(rows, place, _LANES), shifted < width
-        simd.store(spare, front, simd.compress(shifted >= width, numbers))
-        simd.store(spare, back - _LANES, simd.reverse(simd.compress(goes_right, numbers)))
-        n_right = simd.count_true(goes_right)
+        if index < 0:
+            bins, entry = _listed_bins(columns, feature, entry, rows[place:])
+        else:
+            bins = simd.gather(column, rows, place, _LANES)
+            bins = unbundled(bins, places[feature]) if is_bundled else bins
+        numbers, sides = simd.load(rows, place, _LANES), sides_of(bins, route)
+        simd.store(spare, front, simd.compress(sides == 0, numbers))
+        simd.store(spare, back - _LANES, simd.reverse(simd.compress(sides != 0, numbers)))
+        n_right = simd.count_true(sides != 0)
         front, back, place = front + _LANES - n_right, back - n_right, place + _LANES
     for last in range(place, end):
         row = rows[np.uint64(last)]
-        is_right = np.uint8(column[row] - first_right) < width
+        side = side_of(bin_of(columns, feature, np.int64(row)), route)
         spare[np.uint64(front)] = spare[np.uint64(back - 1)] = row
-        front, back = front + 1 - is_right, back - is_right
+        front, back = front + 1 - side, back - side
     return front
 
 
@@ -74,8 +96,8 @@ def _sort_part(frame: int, job: int, part: int) -> int:
         front = _sort_sample(ffi.argument(frame, workspace.REQUEST, np.uint8, 1), spare, start, end)
     else:
         route = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[posted[_PLAN_ROW]]
-        column = ffi.argument(frame, workspace.BY_FEATURE, np.uint8, 2)[route[FEATURE]]
-        front = _sort_rows(column, route, rows, spare, start, end)
+        columns = workspace.columns_at(frame, np.int64(workspace.COLUMNS))
+        front = _sort_rows(columns, route, rows, spare, start, end)
     posted[_LEFT_COUNTS + part] = front - start
     return 0
 

@@ -1,0 +1,165 @@
+"""Choosing cuts: exact weighted quantiles, in the features' own type."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from jaxtyping import Bool, Float, Int64, Real
+
+from jaxboost.data import cuts as paging
+from jaxboost.data.cuts import CATEGORIES_PER_PAGE, MAX_BINS, Cuts, Page, working_dtype
+from jaxboost.data.schema import Matrix, Schema
+from jaxboost.data.sparse import SparseTable
+from jaxboost.native.compiler import kernel
+from jaxboost.native.host import core_count, map_on_cores
+
+MAX_CATEGORIES = 64 * CATEGORIES_PER_PAGE
+
+_COPIED_FEATURES = 16  # a cache line of float32: each pass over the table uses all that it reads
+_CELLS_PER_COPY = 1 << 14
+
+Weights = Float[np.ndarray, " rows"] | None
+
+
+@kernel
+def _choose_starts(weight_below: np.ndarray, total: float, chosen: np.ndarray) -> int:
+    """Choose the distinct values that start a bin; `weight_below` omits the smallest value.
+
+    Each bin aims at an equal share of the weight that is left, so a heavy value uses up one bin
+    and not many.
+    """
+    count, index, used = 0, 0, 0.0
+    while count < chosen.size and index < weight_below.size:
+        if weight_below.size - index > chosen.size - count:
+            target = used + (total - used) / (chosen.size - count + 1)
+            while index + 1 < weight_below.size and (
+                weight_below[index] + weight_below[index + 1] < 2 * target
+            ):
+                index += 1
+        chosen[count], used = index, weight_below[index]
+        count, index = count + 1, index + 1
+    return count
+
+
+def _is_blurred(
+    column: np.ndarray, starts: Int64[np.ndarray, " cuts"]
+) -> Bool[np.ndarray, " cuts"]:
+    with np.errstate(over="ignore"):
+        return column[starts].astype(np.float32) == column[starts - 1].astype(np.float32)
+
+
+def _clear_of_blur(
+    column: np.ndarray,
+    starts: np.ndarray,
+    weight_below: np.ndarray,
+    chosen: np.ndarray,
+    slack: float,
+) -> Int64[np.ndarray, " cuts"]:
+    """Move cuts to where float32 keeps the values apart too, if that moves little weight.
+
+    Among a million float64 values a few neighbours always merge, which would forbid an export.
+    """
+    if not _is_blurred(column, starts[chosen]).any():
+        return chosen
+    clear = np.append(np.flatnonzero(~_is_blurred(column, starts)), len(starts))
+    moved = clear[np.searchsorted(clear, chosen)]
+    is_near = np.append(weight_below, np.inf)[moved] - weight_below[chosen] <= slack
+    return np.unique(np.where(is_near, moved, chosen))
+
+
+def column_cuts(
+    source: int, column: Real[np.ndarray, " rows"], weight: Weights, max_bin: int
+) -> Page:
+    """It may sort the column in place."""
+    if weight is None:
+        column.sort()
+    else:
+        order = np.argsort(column)
+        column, weight = column[order], weight[order]
+    has_missing = bool(np.isnan(column[-1]))
+    if has_missing:
+        column = column[: np.searchsorted(column, column[-1])]
+    starts = np.flatnonzero(column[1:] != column[:-1]) + 1
+    n_cuts = max_bin - 1 - (has_missing and max_bin == MAX_BINS)  # so that one page is enough
+    if len(starts) > n_cuts:
+        running = None if weight is None else np.cumsum(weight[: len(column)], dtype=np.float64)
+        weight_below = starts.astype(np.float64) if running is None else running[starts - 1]
+        total, chosen = (
+            float(len(column) if running is None else running[-1]),
+            np.empty(n_cuts, int),
+        )
+        chosen = chosen[: _choose_starts(weight_below, total, chosen)]
+        starts = starts[_clear_of_blur(column, starts, weight_below, chosen, total / max_bin / 4)]
+    is_exact = column.dtype == np.float32
+    return Page(source, column[starts], not is_exact and _is_blurred(column, starts), has_missing)
+
+
+def _category_pages(
+    source: int, codes: np.ndarray, weight: Weights, n_known: int
+) -> Iterator[Page]:
+    """Beyond the first page, the codes end with the last that occurs twice."""
+    present = ~np.isnan(codes)
+    repeats = None if weight is None else np.maximum(weight[present], 1)
+    counts = np.bincount(codes[present].astype(np.intp), repeats, n_known)[:MAX_CATEGORIES]
+    counts[:CATEGORIES_PER_PAGE] *= 2
+    n_used = 1 + int(np.flatnonzero(counts >= 2).max(initial=-1))
+    for first in range(0, max(n_used, 1), CATEGORIES_PER_PAGE):
+        yield paging.category_page(source, first, min(n_used - first, CATEGORIES_PER_PAGE))
+
+
+def _exactly_summable(weight: Weights) -> Weights:
+    """Whole numbers, so that no sum depends on the order of the rows; None if all are equal."""
+    if weight is None or weight.min() == weight.max():
+        return None
+    exponent = np.frexp(weight.sum(dtype=np.float64))[1]
+    return np.round(np.ldexp(weight.astype(np.float64), 51 - exponent))
+
+
+def _dense_pages(X: np.ndarray, schema: Schema, weight: Weights, max_bin: int) -> list[Page]:
+    (n_rows, n_features), dtype = X.shape, working_dtype(X.dtype)
+    kept = slice(None) if weight is None or weight.all() else weight > 0
+    weight = None if weight is None else weight[kept]
+    whole = _exactly_summable(weight)
+    # The copies of all threads together stay within a quarter of the table.
+    width = int(np.clip(n_features // (4 * core_count()), 1, _COPIED_FEATURES))
+    step = n_rows if X.flags.f_contiguous else _CELLS_PER_COPY // width
+
+    def pages(source: int, column: np.ndarray) -> Iterator[Page]:
+        if source in schema.categories:
+            return _category_pages(source, column, weight, len(schema.categories[source]))
+        return paging.pages_of(column_cuts(source, column, whole, max_bin))
+
+    def group_pages(first: int) -> list[Page]:
+        group = X[:, first : first + width]
+        columns = np.empty(group.shape[::-1], dtype)
+        for start in range(0, n_rows, step):
+            columns[:, start : start + step] = group[start : start + step].T
+        return [page for at, own in enumerate(columns, first) for page in pages(at, own[kept])]
+
+    groups = map_on_cores(group_pages, range(0, n_features, width), work=5 * X.size)
+    return [page for group in groups for page in group]
+
+
+def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
+    """A column's absent entries count as one heavy value. Empty columns get no feature."""
+    if weight is not None and not weight.all():
+        X, weight = X[weight > 0], weight[weight > 0]
+    whole, by_column = _exactly_summable(weight), X.matrix.tocsc()
+    pages: list[Page] = []
+    whole = np.ones(len(X)) if whole is None else whole
+    total, ends = whole.sum(), by_column.indptr
+    values = by_column.data.astype(working_dtype(X.dtype), copy=False)
+    fill = np.array([X.fill], values.dtype)
+    for source in np.flatnonzero(np.diff(ends)).tolist() or [0]:
+        entries = slice(ends[source], ends[source + 1])
+        column, own = values[entries], whole[by_column.indices[entries]]
+        if len(column) < len(X):
+            column, own = np.concatenate([column, fill]), np.concatenate([own, [total - own.sum()]])
+        pages += paging.pages_of(column_cuts(source, column, own, max_bin))
+    return pages
+
+
+def find_cuts(X: Matrix, schema: Schema, weight: Weights, max_bin: int) -> Cuts:
+    """Cuts that give each numeric column at most `max_bin` bins of values. Weight 0 has no say."""
+    if isinstance(X, SparseTable):
+        return paging.pack_cuts(_sparse_pages(X, weight, max_bin), working_dtype(X.dtype))
+    return paging.pack_cuts(_dense_pages(X, schema, weight, max_bin), working_dtype(X.dtype))

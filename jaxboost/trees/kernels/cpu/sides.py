@@ -1,0 +1,145 @@
+"""From counters to running sums, and to the two sides of every candidate."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data.bins import (
+    CATEGORY_BINS,
+    CELL_MULTIPLE,
+    END_CELL,
+    FIRST_CELL,
+    MAX_BINS,
+    MISSING_CELL,
+)
+from jaxboost.native import ffi, simd
+from jaxboost.native.compiler import helper
+from jaxboost.trees.kernels.cpu import workspace
+from jaxboost.trees.kernels.cpu.counting import first_word
+from jaxboost.trees.kernels.cpu.fixed_point import SCALES
+from jaxboost.trees.kernels.cpu.workspace import CHILD, CHILD_SLOT, SLOT
+from jaxboost.trees.kernels.layout import CURVATURE_CHANNEL, L2, LEAST_CURVATURE
+
+_LANES = CELL_MULTIPLE
+_PAIR_LANES = 2 * _LANES
+
+
+@helper
+def _write_sides(sides: np.ndarray, place: Any, left: Any, total: int, unit: float) -> None:
+    channel, node, direction, cell = place
+    right = simd.splat(total, _LANES) - left
+    simd.store(sides, (0, channel, node, direction, cell), simd.cast(left, np.float32) * unit)
+    simd.store(sides, (1, channel, node, direction, cell), simd.cast(right, np.float32) * unit)
+
+
+@helper
+def _unit(frame: int, channel: int) -> float:
+    units = ffi.result(frame, SCALES, np.float32, 2)[1]
+    lane, plane = divmod(channel, units.size // 2)
+    return units[2 * plane + lane]
+
+
+@helper
+def finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, stop: int) -> None:
+    """Turn the counters of features first..stop into prefixes and sides, and zero them."""
+    features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
+    prefixes = ffi.result(frame, workspace.PREFIXES, np.int64, 3)
+    sides = ffi.result(frame, workspace.SIDES, np.float32, 5)
+    child, slot, child_slot = posted[CHILD], posted[SLOT], posted[CHILD_SLOT]
+    for channel in range(sides.shape[1]):
+        lane, index = divmod(channel, len(counters))
+        plane, unit, parent = counters[index], _unit(frame, channel), prefixes[slot, channel]
+        is_last_of_plane = channel + len(counters) >= sides.shape[1]
+        total, word = 0, first_word(frame, features, first) + lane
+        for bin_ in range(features[END_CELL, first] - features[FIRST_CELL, first]):
+            total += plane[np.uint64(word + 2 * bin_)]
+        sibling_total = parent[features[END_CELL, first] - 1] - total
+        for feature in range(first, stop):
+            missing = sibling_missing = 0
+            first_cell, missing_cell = (
+                features[FIRST_CELL, feature],
+                features[MISSING_CELL, feature],
+            )
+            word = first_word(frame, features, feature) - 2 * first_cell
+            if missing_cell:
+                missing = plane[word + 2 * missing_cell + lane]
+                sibling_missing = parent[missing_cell] - parent[missing_cell - 1] - missing
+            carried = simd.splat(0, _LANES)
+            for cell in range(first_cell, features[END_CELL, feature], _LANES):
+                both = simd.load(plane, word + 2 * cell, _PAIR_LANES)
+                own = simd.running_sum(
+                    simd.every_other(both, 1) if lane else simd.every_other(both, 0)
+                )
+                left = own + carried
+                carried = carried + simd.last(own)
+                sibling = simd.load(parent, cell, _LANES) - left
+                if is_last_of_plane:
+                    simd.store(plane, word + 2 * cell, simd.splat(0, _PAIR_LANES))
+                if child_slot >= 0:
+                    simd.store(prefixes, (child_slot + child % 2, channel, cell), left)
+                    simd.store(prefixes, (child_slot + 1 - child % 2, channel, cell), sibling)
+                _write_sides(sides, (channel, child, 0, cell), left, total, unit)
+                _write_sides(sides, (channel, child ^ 1, 0, cell), sibling, sibling_total, unit)
+                if missing_cell:
+                    left, sibling = left + missing, sibling + sibling_missing
+                    _write_sides(sides, (channel, child, 1, cell), left, total, unit)
+                    _write_sides(sides, (channel, child ^ 1, 1, cell), sibling, sibling_total, unit)
+
+
+@helper
+def _in_bin(prefix: np.ndarray, bin_: int) -> int:
+    return prefix[bin_] - (prefix[bin_ - 1] if bin_ else 0)
+
+
+@helper
+def _sort_keys(
+    frame: int, prefixes: np.ndarray, start: int, n_cells: int, keys: np.ndarray
+) -> None:
+    """Distinct integers that are in the order that `layout.Ordering` describes."""
+    ordering = ffi.argument(frame, workspace.ORDERING, np.float32, 2)
+    own, strongest = ffi.integers(ffi.stack_space(MAX_BINS), MAX_BINS), np.float32(-1)
+    for output in range(ordering.shape[1]):
+        channel, strength = np.int64(ordering[CURVATURE_CHANNEL, output]), np.float32(0)
+        gradients, curvatures = prefixes[output][start:], prefixes[channel][start:]
+        units = _unit(frame, output), _unit(frame, channel)
+        for bin_ in range(n_cells):
+            G = np.float32(_in_bin(gradients, bin_)) * units[0]
+            H = np.float32(_in_bin(curvatures, bin_)) * units[1]
+            is_known = H > 0 and ordering[LEAST_CURVATURE, output] <= H
+            ratio = G / (H + ordering[L2, output]) if is_known else np.float32(0)
+            bits, strength = simd.bits_of(ratio), max(strength, G * ratio)
+            own[bin_] = (bits ^ (bits >> 31 & 0x7FFFFFFF)) & -MAX_BINS | bin_
+        if strength > strongest or output == 0:
+            strongest = strength
+            for bin_ in range(n_cells):
+                keys[bin_] = own[bin_]
+
+
+@helper
+def order_categories(frame: int, feature: int, node: int, slot: int) -> None:
+    """Rewrite a categorical feature's sides for its bins in sorted order."""
+    features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
+    prefixes = ffi.result(frame, workspace.PREFIXES, np.int64, 3)[slot]
+    sides = ffi.result(frame, workspace.SIDES, np.float32, 5)
+    start = np.int64(features[FIRST_CELL, feature])
+    n_cells, n_bins = features[END_CELL, feature] - start, features[CATEGORY_BINS, feature]
+    ranks = ffi.result(frame, workspace.RANKS, np.uint8, 2)[node][start:]
+    keys = ffi.integers(ffi.stack_space(MAX_BINS), MAX_BINS)
+    _sort_keys(frame, prefixes, start, np.int64(n_bins), keys)
+    for bin_ in range(n_bins, n_cells):
+        keys[bin_] = 0x7FFFFF00 | bin_
+    for first in range(0, n_cells, _LANES):
+        own, below = simd.load(keys, first, _LANES), simd.splat(np.int32(0), _LANES)
+        for bin_ in range(n_cells):
+            below = below + simd.cast(own > keys[np.uint64(bin_)], np.int32)
+        simd.store(ranks, first, simd.cast(below, np.uint8))
+    in_order = ffi.words(ffi.stack_space(MAX_BINS), MAX_BINS)
+    for channel in range(sides.shape[1]):
+        prefix, unit = prefixes[channel][start:], _unit(frame, channel)
+        for bin_ in range(n_cells):
+            in_order[ranks[bin_]] = _in_bin(prefix, bin_)
+        carried = 0
+        for first in range(0, n_cells, _LANES):
+            left = simd.running_sum(simd.load(in_order, first, _LANES)) + carried
+            carried = simd.last(left)
+            _write_sides(sides, (channel, node, 0, start + first), left, prefix[n_cells - 1], unit)
