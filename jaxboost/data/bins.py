@@ -10,8 +10,10 @@ from jaxboost.data.cuts import MAX_BINS, Cuts
 
 BLOCK = 512  # rows are padded to a multiple of this, and kernels take them a block at a time
 CELL_MULTIPLE = 8
+GROUP_SIZE = 32
 
 # A histogram has one cell per bin, feature after feature, each padded to CELL_MULTIPLE cells.
+# A sparse matrix has many features of few bins, so only each GROUP_SIZE of them is padded.
 # These are the rows of `Bins.features`. MISSING_CELL is 0 for a feature with nothing missing,
 # and CATEGORY_BINS, its number of bins, is 0 unless it is categorical.
 FIRST_CELL, END_CELL, MISSING_CELL, CATEGORY_BINS = range(4)
@@ -103,17 +105,20 @@ def padded_size(size: int, least_multiple: int = BLOCK) -> int:
     return -(-size // multiple) * multiple
 
 
-def cell_ranges(
-    cuts: Cuts,
-) -> tuple[Int32[np.ndarray, " features"], Int32[np.ndarray, " features"]]:
-    widths = -(-cuts.n_bins // CELL_MULTIPLE) * CELL_MULTIPLE
+def cell_ranges(cuts: Cuts, is_sparse: bool) -> tuple[Int32[np.ndarray, " features"], ...]:
+    widths, size = cuts.n_bins, GROUP_SIZE if is_sparse else 1
+    firsts = np.arange(0, len(widths), size)
+    widths[np.minimum(firsts + size, len(widths)) - 1] += (
+        -np.add.reduceat(widths, firsts) % CELL_MULTIPLE
+    )
     ends = np.cumsum(widths, dtype=np.int32)
     return ends - widths, ends
 
 
 def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_sources: int) -> Bins:
     """Lay out the histogram, and put everything on the device."""
-    (starts, ends), n_bins, has_missing = cell_ranges(cuts), cuts.n_bins, cuts.has_missing
+    starts, ends = cell_ranges(cuts, len(columns.places) > 0)
+    n_bins, has_missing = cuts.n_bins, cuts.has_missing
     cells = np.arange(padded_size(int(ends[-1]), 64))
     feature = np.searchsorted(starts, cells, side="right") - 1
     bin_ = np.minimum(cells - starts[feature], MAX_BINS - 1)

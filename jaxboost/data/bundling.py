@@ -156,7 +156,7 @@ def bin_sparse(X: SparseTable, cuts: Cuts, n_padded: int, like: Columns | None =
 def sparse_rows(columns: Any, cuts: Cuts) -> ByRow:
     from scipy import sparse
 
-    first_cells, places, count = cell_ranges(cuts)[0], columns.places, columns.starts[-1]
+    first_cells, places, count = cell_ranges(cuts, True)[0], columns.places, columns.starts[-1]
     cells = np.repeat(first_cells, np.diff(columns.starts)) + columns.bins[:count]
     shape = (columns.n_rows, len(places))
     listed = sparse.csc_array((cells, columns.rows[:count], columns.starts), shape).tocsr()

@@ -145,14 +145,19 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
         X, weight = X[weight > 0], weight[weight > 0]
     whole, by_column = _exactly_summable(weight), X.matrix.tocsc()
     pages: list[Page] = []
-    whole = np.ones(len(X)) if whole is None else whole
-    total, ends = whole.sum(), by_column.indptr
+    total, ends = len(X) if whole is None else whole.sum(), by_column.indptr
     values = by_column.data.astype(working_dtype(X.dtype), copy=False)
     fill = np.array([X.fill], values.dtype)
     for source in np.flatnonzero(np.diff(ends)).tolist() or [0]:
         entries = slice(ends[source], ends[source + 1])
-        column, own = values[entries], whole[by_column.indices[entries]]
-        if len(column) < len(X):
+        column, is_full = values[entries], entries.stop - entries.start == len(X)
+        if whole is not None:
+            own = whole[by_column.indices[entries]]
+        elif len(column) and (column == column[0]).all():
+            column, own = column[:1].copy(), np.array([len(column)], float)
+        else:
+            column, own = np.unique(column, return_counts=True)
+        if not is_full:
             column, own = np.concatenate([column, fill]), np.concatenate([own, [total - own.sum()]])
         pages += paging.pages_of(column_cuts(source, column, own, max_bin))
     return pages

@@ -26,6 +26,7 @@ from jaxboost.trees.kernels.traversal import route_block
 
 _CELLS_PER_BATCH = 1 << 19
 _SPARSE_ROWS_PER_BATCH = 1 << 17
+_MOST_CELLS_FILLED_IN = 1 << 16  # for a few sparse rows, that is quicker than listing them
 _PITCH_PADDING = 64  # keeps the features of a row from competing for one set of the cache
 
 # Takes a batch's columns as a tuple, where its rows start in the table, and how many there are.
@@ -108,6 +109,8 @@ def _sparse_batches(forest: BinnedForest, X: SparseTable, work: BatchWork, start
 
 def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: int) -> None:
     """Bin X a batch at a time and do some work on each, on all cores if that repays it."""
+    if isinstance(X, SparseTable) and len(X) * X.shape[1] <= _MOST_CELLS_FILLED_IN:
+        X = X.as_array()
     is_sparse = isinstance(X, SparseTable)
     of_kind: Any = _sparse_batches if is_sparse else _dense_batches
     run = functools.partial(of_kind, forest, X, work)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.bins import FIRST_CELL, MAX_BINS
+from jaxboost.data.bins import GROUP_SIZE, MAX_BINS
 from jaxboost.native import ffi, simd, team
 from jaxboost.native.compiler import helper, inlined
 from jaxboost.trees.kernels.cpu import workspace
@@ -21,16 +21,13 @@ COUNTER_PITCH = 2 * MAX_BINS + 8
 TOTAL_WORDS = 8
 PREFETCH_ROWS = 32  # the row numbers end in this many spare entries; a wild prefetch is harmless
 
-_COLUMNS_PER_PASS = 32  # so that the counters being updated stay in a core's own cache
+_ENTRIES_AHEAD = 8  # rows
+_COLUMNS_PER_PASS = GROUP_SIZE  # so that the counters being updated stay in a core's own cache
 
 
 @inlined
-def first_word(frame: int, features: np.ndarray, feature: int) -> int:
-    """Of a feature's counters."""
-    if not workspace.is_sparse(frame):
-        return COUNTER_PITCH * feature
-    n_columns = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
-    return COUNTER_PITCH * n_columns + 2 * features[FIRST_CELL, feature]
+def word_of_cell_zero(frame: int) -> int:
+    return COUNTER_PITCH * ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
 
 
 @helper
@@ -90,6 +87,11 @@ def _count_cells(frame: int, plane: int, counters: np.ndarray, start: int, end: 
     listed = ffi.argument(frame, workspace.ROW_CELLS, np.uint32, 1)
     cells, total = counters[COUNTER_PITCH * len(slot_cells) :], simd.splat(0, 2)
     for place in range(start, end):
+        if place + _ENTRIES_AHEAD < end:
+            simd.prefetch(starts, rows[np.uint64(place + 2 * _ENTRIES_AHEAD)])
+            ahead = starts[rows[np.uint64(place + _ENTRIES_AHEAD)]]
+            simd.prefetch(listed, ahead)
+            simd.prefetch(listed, ahead + 16)
         row = np.uint64(rows[np.uint64(place)])
         value = simd.cast(simd.load(values, (row, 0), 2) * scale, np.int64)
         total = total + value

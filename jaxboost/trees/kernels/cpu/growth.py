@@ -1,8 +1,10 @@
 """The kernels that growth calls: open the root, split nodes, pick the best candidates."""
 
+from typing import Any
+
 import numpy as np
 
-from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, MISSING_CELL
+from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, GROUP_SIZE, MISSING_CELL
 from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
@@ -11,6 +13,8 @@ from jaxboost.trees.kernels.cpu.fixed_point import choose_scales
 from jaxboost.trees.kernels.cpu.histogram import build, clear
 from jaxboost.trees.kernels.cpu.partition import partition
 from jaxboost.trees.kernels.layout import BIN, CHILD_SLOT, FEATURE, LEFT, MISSING_BIN, NODE, SLOT
+
+_NARROW = 16  # cells a feature
 
 
 @xla_kernel
@@ -46,12 +50,37 @@ def split_nodes(frame: int) -> int:
 
 
 @helper
-def _highest(scores: np.ndarray, start: int, end: int, floor: float) -> float:
-    highest = simd.splat(floor, CELL_MULTIPLE)
-    for cell in range(start, end, CELL_MULTIPLE):
+def _highest(scores: np.ndarray, start: int, end: int) -> float:
+    highest = simd.splat(np.float32(-np.inf), CELL_MULTIPLE)
+    for cell in range(start, end - CELL_MULTIPLE + 1, CELL_MULTIPLE):
         candidates = simd.load(scores, cell, CELL_MULTIPLE)
         highest = simd.where(candidates > highest, candidates, highest)
-    return simd.last(simd.running_max(highest))
+    found = simd.last(simd.running_max(highest))
+    for cell in range(end - (end - start) % CELL_MULTIPLE, end):
+        found = scores[cell] if scores[cell] > found else found
+    return found
+
+
+@helper
+def _best_feature(features: np.ndarray, scores: np.ndarray, allowed: np.ndarray) -> Any:
+    """The highest score, its feature and its direction."""
+    best, winner, way, n_features = np.float32(-np.inf), 0, 0, features.shape[1]
+    # Where features are narrow, one look at a whole group of them rules most groups out.
+    size = GROUP_SIZE if scores.shape[1] < _NARROW * n_features else n_features
+    for first in range(0, n_features, size):
+        stop = min(first + size, n_features)
+        cells = features[FIRST_CELL, first], features[END_CELL, stop - 1]
+        if first and max(_highest(scores[0], *cells), _highest(scores[-1], *cells)) <= best:
+            continue
+        for feature in range(first, stop):
+            cells = features[FIRST_CELL, feature], features[END_CELL, feature]
+            for direction in range(
+                allowed[feature] * (2 if features[MISSING_CELL, feature] else 1)
+            ):
+                highest = _highest(scores[direction], *cells)
+                if highest > best:
+                    best, winner, way = highest, feature, direction
+    return best, winner, way
 
 
 @xla_kernel
@@ -65,14 +94,7 @@ def best_candidates(frame: int) -> int:
     sums = ffi.result(frame, 2, np.float32, 3)
     nothing = np.float32(-np.inf)
     for node in range(scores.shape[0]):
-        best, winner, way = nothing, 0, 0
-        for feature in range(features.shape[1]):
-            start, end = features[FIRST_CELL, feature], features[END_CELL, feature]
-            if allowed[node, feature]:
-                for direction in range(2 if features[MISSING_CELL, feature] else 1):
-                    highest = _highest(scores[node, direction], start, end, nothing)
-                    if highest > best:
-                        best, winner, way = highest, feature, direction
+        best, winner, way = _best_feature(features, scores[node], allowed[node])
         start = features[FIRST_CELL, winner]
         cell = features[END_CELL, winner] - 1 if way else start
         while best > nothing and scores[node, way, cell] != best:

@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from jaxboost.data.bins import CATEGORY_BINS, CELL_MULTIPLE, DEFAULT, END_CELL, FIRST_CELL
+from jaxboost.data.bins import CATEGORY_BINS, CELL_MULTIPLE, END_CELL, FIRST_CELL, GROUP_SIZE
 from jaxboost.native import ffi, simd, team
 from jaxboost.native.compiler import helper
 from jaxboost.trees.kernels.cpu import counting, sides, workspace
-from jaxboost.trees.kernels.cpu.counting import TOTAL_WORDS, count_part, first_word
+from jaxboost.trees.kernels.cpu.counting import COUNTER_PITCH, count_part
 from jaxboost.trees.kernels.cpu.workspace import (
     CHILD,
     CHILD_SLOT,
@@ -36,43 +36,44 @@ def _merge(counters: np.ndarray, into: int, parts: int, start: int, end: int) ->
                 simd.store(counters, source, simd.splat(0, _LANES))
 
 
-@helper
-def _add_absent(counters: np.ndarray, into: int, parts: int, start: int, end: int, at: int) -> None:
-    """The rows that have no entry in a sparse feature are all rows less those that have one."""
-    for plane in range(counters.shape[1]):
-        rest = simd.splat(0, 2)
-        for part in range(parts):
-            rest = rest + simd.load(counters, (part, plane, counters.shape[2] - TOTAL_WORDS), 2)
-        for word in range(start, end, 2):
-            rest = rest - simd.load(counters, (into, plane, word), 2)
-        simd.store(counters, (into, plane, at), rest)
-
-
 @ffi.task
-def _finish_part(frame: int, job: int, part: int) -> int:
+def _finish_dense(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, JOB_WORDS)
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
-    places = ffi.argument(frame, workspace.COLUMNS + 1, np.int32, 2)
     counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)
-    row_parts, is_sparse = posted[ROW_PARTS], workspace.is_sparse(frame)
     start, end = team.share_of(features.shape[1], part, posted[FEATURE_PARTS])
-    own = part % row_parts
+    row_parts, own = posted[ROW_PARTS], part % posted[ROW_PARTS]
     for index in range(counting.passes(end - start)):
         first, stop = team.share_of(end - start, index, counting.passes(end - start))
         first, stop = start + first, start + stop
-        if row_parts == 1 and not is_sparse:
+        if row_parts == 1:
             counting.count(frame, counters[own], posted[START], posted[END], first, stop)
-        for feature in range(first, stop if row_parts > 1 or is_sparse else first):
-            word = first_word(frame, features, feature)
-            words = word, word + 2 * (features[END_CELL, feature] - features[FIRST_CELL, feature])
-            _merge(counters, own, row_parts, *words)
-            if is_sparse:
-                _add_absent(counters, own, row_parts, *words, word + 2 * places[feature, DEFAULT])
+        for feature in range(first, stop if row_parts > 1 else first):
+            word, n_cells = (
+                COUNTER_PITCH * feature,
+                features[END_CELL, feature] - features[FIRST_CELL, feature],
+            )
+            _merge(counters, own, row_parts, word, word + 2 * n_cells)
         sides.finish(frame, posted, counters[own], first, stop)
         for feature in range(first, stop):
             for side in range(2 if features[CATEGORY_BINS, feature] else 0):
                 node = posted[CHILD] // 2 * 2 + side
                 sides.order_categories(frame, feature, node, posted[CHILD_SLOT] + side)
+    return 0
+
+
+@ffi.task
+def _finish_sparse(frame: int, job: int, part: int) -> int:
+    posted = ffi.words(job, JOB_WORDS)
+    features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)
+    start, end = team.share_of(counting.passes(features.shape[1]), part, posted[FEATURE_PARTS])
+    own, word = part % posted[ROW_PARTS], counting.word_of_cell_zero(frame)
+    for first in range(GROUP_SIZE * start, GROUP_SIZE * end, GROUP_SIZE):
+        stop = min(first + GROUP_SIZE, features.shape[1])
+        words = word + 2 * features[FIRST_CELL, first], word + 2 * features[END_CELL, stop - 1]
+        _merge(counters, own, posted[ROW_PARTS], *words)
+        sides.finish_sparse(frame, posted, counters, own, first, stop)
     return 0
 
 
@@ -85,7 +86,7 @@ def clear(frame: int) -> None:
     for thread, plane in np.ndindex(counters.shape[:2]):
         for feature in range(1 if is_sparse else features.shape[1]):
             n_words = 2 * (features[END_CELL, feature] - features[FIRST_CELL, feature])
-            start = counting.COUNTER_PITCH * feature
+            start = COUNTER_PITCH * feature
             for word in range(start, counters.shape[2] if is_sparse else start + n_words, _LANES):
                 simd.store(counters, (thread, plane, word), simd.splat(0, _LANES))
 
@@ -107,5 +108,6 @@ def build(frame: int, start: int, end: int, child: int, slot: int, child_slot: i
     posted[FEATURE_PARTS] = min(parts, n_features)
     if row_parts > 1 or workspace.is_sparse(frame):
         team.run(count_part(), frame, job, row_parts)
-    team.run(_finish_part(), frame, job, posted[FEATURE_PARTS])
+    finish = _finish_sparse() if workspace.is_sparse(frame) else _finish_dense()
+    team.run(finish, frame, job, posted[FEATURE_PARTS])
     return 0

@@ -7,17 +7,18 @@ import numpy as np
 from jaxboost.data.bins import (
     CATEGORY_BINS,
     CELL_MULTIPLE,
+    DEFAULT,
     END_CELL,
     FIRST_CELL,
     MAX_BINS,
     MISSING_CELL,
 )
 from jaxboost.native import ffi, simd
-from jaxboost.native.compiler import helper
+from jaxboost.native.compiler import helper, inlined
 from jaxboost.trees.kernels.cpu import workspace
-from jaxboost.trees.kernels.cpu.counting import first_word
+from jaxboost.trees.kernels.cpu.counting import COUNTER_PITCH, TOTAL_WORDS, word_of_cell_zero
 from jaxboost.trees.kernels.cpu.fixed_point import SCALES
-from jaxboost.trees.kernels.cpu.workspace import CHILD, CHILD_SLOT, SLOT
+from jaxboost.trees.kernels.cpu.workspace import CHILD, CHILD_SLOT, ROW_PARTS, SLOT
 from jaxboost.trees.kernels.layout import CURVATURE_CHANNEL, L2, LEAST_CURVATURE
 
 _LANES = CELL_MULTIPLE
@@ -39,28 +40,51 @@ def _unit(frame: int, channel: int) -> float:
     return units[2 * plane + lane]
 
 
+@inlined
+def _record(buffers: Any, slots: Any, place: Any, left: Any, totals: Any, unit: float) -> Any:
+    """Store the smaller child's running sums and sides, and its sibling's; give the latter's."""
+    (prefixes, sides), (channel, cell) = buffers, place
+    child, slot, child_slot = slots
+    sibling = simd.load(prefixes, (slot, channel, cell), _LANES) - left
+    if child_slot >= 0:
+        simd.store(prefixes, (child_slot + (child & 1), channel, cell), left)
+        simd.store(prefixes, (child_slot + 1 - (child & 1), channel, cell), sibling)
+    _write_sides(sides, (channel, child, 0, cell), left, totals[0], unit)
+    _write_sides(sides, (channel, child ^ 1, 0, cell), sibling, totals[1], unit)
+    return sibling
+
+
+@inlined
+def _buffers(frame: int) -> Any:
+    return ffi.result(frame, workspace.PREFIXES, np.int64, 3), ffi.result(
+        frame, workspace.SIDES, np.float32, 5
+    )
+
+
 @helper
 def finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, stop: int) -> None:
-    """Turn the counters of features first..stop into prefixes and sides, and zero them."""
+    """Turn the counters of dense features first..stop into prefixes and sides, and zero them."""
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
-    prefixes = ffi.result(frame, workspace.PREFIXES, np.int64, 3)
-    sides = ffi.result(frame, workspace.SIDES, np.float32, 5)
-    child, slot, child_slot = posted[CHILD], posted[SLOT], posted[CHILD_SLOT]
+    buffers, slots = _buffers(frame), (posted[CHILD], posted[SLOT], posted[CHILD_SLOT])
+    (prefixes, sides), child = buffers, posted[CHILD]
     for channel in range(sides.shape[1]):
         lane, index = divmod(channel, len(counters))
-        plane, unit, parent = counters[index], _unit(frame, channel), prefixes[slot, channel]
-        is_last_of_plane = channel + len(counters) >= sides.shape[1]
-        total, word = 0, first_word(frame, features, first) + lane
+        plane, unit, parent = (
+            counters[index],
+            _unit(frame, channel),
+            prefixes[posted[SLOT], channel],
+        )
+        is_last_of_plane, total = channel + len(counters) >= sides.shape[1], 0
         for bin_ in range(features[END_CELL, first] - features[FIRST_CELL, first]):
-            total += plane[np.uint64(word + 2 * bin_)]
-        sibling_total = parent[features[END_CELL, first] - 1] - total
+            total += plane[np.uint64(COUNTER_PITCH * first + 2 * bin_ + lane)]
+        totals = total, parent[features[END_CELL, first] - 1] - total
         for feature in range(first, stop):
             missing = sibling_missing = 0
             first_cell, missing_cell = (
                 features[FIRST_CELL, feature],
                 features[MISSING_CELL, feature],
             )
-            word = first_word(frame, features, feature) - 2 * first_cell
+            word = COUNTER_PITCH * feature - 2 * first_cell
             if missing_cell:
                 missing = plane[word + 2 * missing_cell + lane]
                 sibling_missing = parent[missing_cell] - parent[missing_cell - 1] - missing
@@ -72,18 +96,75 @@ def finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, sto
                 )
                 left = own + carried
                 carried = carried + simd.last(own)
-                sibling = simd.load(parent, cell, _LANES) - left
                 if is_last_of_plane:
                     simd.store(plane, word + 2 * cell, simd.splat(0, _PAIR_LANES))
-                if child_slot >= 0:
-                    simd.store(prefixes, (child_slot + child % 2, channel, cell), left)
-                    simd.store(prefixes, (child_slot + 1 - child % 2, channel, cell), sibling)
-                _write_sides(sides, (channel, child, 0, cell), left, total, unit)
-                _write_sides(sides, (channel, child ^ 1, 0, cell), sibling, sibling_total, unit)
+                sibling = _record(buffers, slots, (channel, cell), left, totals, unit)
                 if missing_cell:
                     left, sibling = left + missing, sibling + sibling_missing
-                    _write_sides(sides, (channel, child, 1, cell), left, total, unit)
-                    _write_sides(sides, (channel, child ^ 1, 1, cell), sibling, sibling_total, unit)
+                    _write_sides(sides, (channel, child, 1, cell), left, totals[0], unit)
+                    _write_sides(sides, (channel, child ^ 1, 1, cell), sibling, totals[1], unit)
+
+
+@helper
+def _accumulate(frame: int, cells: np.ndarray, total: Any, first: int, stop: int) -> None:
+    """Running sums in place. Rows with no entry in a feature are all rows less those with one."""
+    features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
+    places = ffi.argument(frame, workspace.COLUMNS + 1, np.int32, 2)
+    for feature in range(first, stop):
+        start, end = np.int64(features[FIRST_CELL, feature]), np.int64(features[END_CELL, feature])
+        default, left, right = start + places[feature, DEFAULT], simd.splat(0, 2), total
+        for cell in range(start, default):
+            left = left + simd.load(cells, 2 * cell, 2)
+            simd.store(cells, 2 * cell, left)
+        for cell in range(end - 1, default - 1, -1):
+            own = simd.load(cells, 2 * cell, 2)
+            simd.store(cells, 2 * cell, right)
+            right = right - own
+
+
+@helper
+def _missing_left(
+    frame: int, child: int, channel: int, own: np.ndarray, parent: np.ndarray, cells: Any
+) -> None:
+    """Direction 1 of a sparse feature. `own` has the child's running sums at every other word."""
+    sides, unit, (start, last) = _buffers(frame)[1], _unit(frame, channel), cells
+    for cell in range(start, last - 1):
+        right = own[2 * (last - 1)] - own[2 * cell]
+        for node, total in ((child, own[2 * last]), (child ^ 1, parent[last] - own[2 * last])):
+            sides[0, channel, node, 1, cell] = np.float32(total - right) * unit
+            sides[1, channel, node, 1, cell] = np.float32(right) * unit
+            right = parent[last - 1] - parent[cell] - right
+
+
+@helper
+def finish_sparse(
+    frame: int, posted: np.ndarray, counters: np.ndarray, part: int, first: int, stop: int
+) -> None:
+    """The same for a group of sparse features, from one of all parts' counters."""
+    features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
+    buffers, slots = _buffers(frame), (posted[CHILD], posted[SLOT], posted[CHILD_SLOT])
+    start, end = features[FIRST_CELL, first], features[END_CELL, stop - 1]
+    for index in range(counters.shape[1]):
+        cells, total = counters[part, index][word_of_cell_zero(frame) :], simd.splat(0, 2)
+        for other in range(posted[ROW_PARTS]):
+            total = total + simd.load(counters, (other, index, counters.shape[2] - TOTAL_WORDS), 2)
+        _accumulate(frame, cells, total, first, stop)
+        for channel in range(index, buffers[1].shape[1], counters.shape[1]):
+            lane, parent = channel // counters.shape[1], buffers[0][posted[SLOT], channel]
+            for feature in range(first, stop if buffers[1].shape[3] == 2 else first):
+                ends = (
+                    np.int64(features[FIRST_CELL, feature]),
+                    np.int64(features[MISSING_CELL, feature]),
+                )
+                _missing_left(frame, posted[CHILD], channel, cells[lane:], parent, ends)
+            own, unit = cells[2 * (end - 1) + lane], _unit(frame, channel)
+            totals = own, parent[end - 1] - own
+            for cell in range(start, end, _LANES):
+                both = simd.load(cells, 2 * cell, _PAIR_LANES)
+                left = simd.every_other(both, 1) if lane else simd.every_other(both, 0)
+                _record(buffers, slots, (channel, cell), left, totals, unit)
+        for cell in range(start, end, _LANES):
+            simd.store(cells, 2 * cell, simd.splat(0, _PAIR_LANES))
 
 
 @helper
