@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from statistics import median
 
-from benchmarks import measure, sweeps, tables
+from benchmarks import batches, measure, sweeps, tables
 from benchmarks.cases import Case
 from benchmarks.measure import Figures, in_own_process
 from experiments import datasets
@@ -151,9 +151,28 @@ def sweep(passes: int) -> None:
             print_row(case.name, name, *figures, "" if is_peer else f"**{ratio:.2f}x**")
 
 
+def capped(passes: int) -> None:
+    print_header("Table, MB", "Cap, MB", "Making and binning it, s", "Fit, s", "Test loss")
+    for is_capped in (False, True):
+        found = in_own_process(batches.fit, Case("6000000x200", rounds=20), is_capped)
+        size, seconds = round(found["size"] / 1e6), (f"{found[key]:.0f}" for key in ("read", "fit"))
+        print_row(size, size // 4 if is_capped else "none", *seconds, f"{found['loss']:.5f}")
+
+
 SUITES = {
     suite.__name__: suite
-    for suite in (train, deep, multiclass, strategies, frames, serving, sweep, startup, memory)
+    for suite in (
+        train,
+        deep,
+        multiclass,
+        strategies,
+        frames,
+        serving,
+        sweep,
+        startup,
+        memory,
+        capped,
+    )
 }
 
 if __name__ == "__main__":

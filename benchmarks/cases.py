@@ -29,7 +29,7 @@ class Split(NamedTuple):
         return int(self.y.max()) + 1
 
 
-def _synthetic(n_rows: int, n_features: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def synthetic(n_rows: int, n_features: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Normal features, eleven of which matter, and logistic noise."""
     rng = np.random.default_rng(seed)
     X = rng.standard_normal((n_rows, n_features), np.float32)
@@ -40,7 +40,7 @@ def _synthetic(n_rows: int, n_features: int, seed: int) -> tuple[np.ndarray, np.
 def load(case: Case) -> Split:
     if not case.is_real:
         n_rows, n_features = map(int, case.name.split("x"))
-        return Split(*_synthetic(n_rows, n_features, 0), *_synthetic(_TEST_ROWS, n_features, 1))
+        return Split(*synthetic(n_rows, n_features, 0), *synthetic(_TEST_ROWS, n_features, 1))
     from experiments import datasets
 
     if case.name == "fremtpl2":

@@ -32,7 +32,8 @@ def test_examples(name, tmp_path, monkeypatch):
 def test_every_public_name_and_parameter_is_documented():
     manual = "\n".join(PAGES.values())
     names = [
-        *jb.__all__,
+        *dir(jb),
+        *jb.functional.__all__,
         *jb.objectives.__all__,
         *(field.name for field in dataclasses.fields(Params)),
     ]

@@ -1,4 +1,4 @@
-"""The CPU kernels against the portable ones, and both against exact arithmetic."""
+"""The kernels against exact arithmetic. `test_devices.py` compares their trees."""
 
 import math
 
@@ -8,63 +8,19 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scipy.sparse import csr_array
 
 import jaxboost as jb
 from jaxboost.objectives.wide_log1p import log1p
 from jaxboost.trees import kernels, sums
-from jaxboost.trees.kernels import cpu, portable
+from jaxboost.trees.kernels import cpu
+from jaxboost.trees.kernels.portable import Portable
 from tests.support import (
-    assert_same_trees,
-    classification,
-    log_loss,
     regression,
-    sparse_table,
     squared,
-    table,
 )
 
+portable = Portable()
 BOTH = pytest.mark.parametrize("implementation", [cpu, portable], ids=["cpu", "portable"])
-SAMPLING = {
-    "subsample": 0.7,
-    "colsample_bytree": 0.9,
-    "colsample_bylevel": 0.9,
-    "colsample_bynode": 0.7,
-}
-
-
-def wide_and_coarse():
-    rng = np.random.default_rng(0)
-    X = rng.integers(0, rng.integers(1, 12, 71), (3000, 71)).astype(np.float32)
-    X[:, 40] = np.where(X[:, 3] > 1, np.nan, X[:, 40])
-    return X, X[:, ::7].sum(1) + rng.normal(size=3000)
-
-
-@pytest.mark.parametrize(
-    ("objective", "data", "params"),
-    [
-        (log_loss, classification(30_000, missing=0.1), SAMPLING),
-        (squared, regression(3000), {"max_depth": 14, "update": "hybrid", "min_child_samples": 3}),
-        (lambda pred, y: jnp.abs(pred - y), wide_and_coarse(), {}),
-        (squared, table(3000, n_shops=300), {"colsample_bynode": 0.7}),
-        (squared, (csr_array(sparse_table()[0]), sparse_table()[1]), {"update": "newton"}),
-        (
-            jb.objectives.softmax(3),
-            (table()[0], np.digitize(table()[1], [1, 2])),
-            {"curvature": "full"},
-        ),
-        (jb.objectives.softmax(3), classification(n_classes=3), {"update": "newton"}),
-    ],
-    ids=["sampled", "deep", "wide", "categories", "sparse", "full", "softmax"],
-)
-def test_same_trees(objective, data, params, monkeypatch):
-    monkeypatch.delenv("JAXBOOST_KERNELS", raising=False)
-    assert kernels.choose_kernels() is cpu
-    fast = jb.train(objective, *data, n_estimators=6, **params)
-    monkeypatch.setenv("JAXBOOST_KERNELS", "portable")
-    assert kernels.choose_kernels() is portable
-    assert_same_trees(fast, jb.train(objective, *data, n_estimators=6, **params))
-    assert fast.forest.sizes.min() > 15
 
 
 @BOTH
@@ -105,7 +61,7 @@ def test_a_bad_value_spoils_only_its_channel(implementation, bad):
 def test_falls_back_if_xla_rejects_the_handlers(monkeypatch):
     monkeypatch.setattr("jaxboost.native.dispatch._dispatch", "no_such_handler")
     with pytest.warns(RuntimeWarning, match="portable"):
-        assert kernels._cpu_kernels.__wrapped__() is portable
+        assert kernels._cpu_kernels.__wrapped__() == portable
 
 
 def test_unknown_choice_of_kernels(monkeypatch):

@@ -1,20 +1,23 @@
 """The program that `train` runs over and over: a chunk of rounds."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
+from jaxboost.boosting.evaluation import DeviceMetrics
 from jaxboost.boosting.method import Method
+from jaxboost.boosting.metrics import LOSS
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import Margins, Problem, map_first_axis
 from jaxboost.boosting.step import Position, Round, State, step
 from jaxboost.data.bins import Bins, Columns
 from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.trees.grow import node_capacity
+from jaxboost.trees.kernels.portable import on_one_device
 
 MAX_ROUNDS = 128
 _MAX_NODES = 1 << 18
@@ -28,15 +31,17 @@ class Program(NamedTuple):
 
     method: Method
     watched_losses: tuple[FrozenLoss, ...]
-    keeps_margins: bool
+    metrics: DeviceMetrics
+    stops_on: str  # the loss or one of those; for any other metric, the chunk cannot tell
+    keeps_margins: bool  # for other metrics
 
 
 class Order(NamedTuple):
-    """What a chunk is to do. It also ends if the last evaluation set's loss stops falling."""
+    """What a chunk is to do. It also ends if the last evaluation set's score stops falling."""
 
     settings: Settings
     n_rounds: Int32[Array, ""]
-    rounds_left: Int32[Array, ""]  # unless that loss falls below `best`
+    rounds_left: Int32[Array, ""]  # unless that score falls below `best`
     patience: Int32[Array, ""]
     best: Float[Array, ""]
 
@@ -46,13 +51,14 @@ class Watched(NamedTuple):
 
     columns: Columns
     rows: Rows
+    metric_columns: Any
 
 
 class Records(NamedTuple):
     """What a round leaves behind. A chunk's records have a leading axis of rounds."""
 
     made: Round
-    watched_losses: tuple[Float[Array, ""], ...]
+    scores: tuple[dict[str, Float[Array, ""]], ...]  # of each evaluation set
     watched_margins: tuple[Margins, ...]  # if they were asked for
 
 
@@ -92,11 +98,14 @@ def run_chunk(
         state, made = step(method, order.settings, bins, rows, carried[0])
         positions = tuple(follow(*own, made) for own in zip(watched, carried[1], strict=True))
         margins = tuple(position.margins for position in positions)
-        losses = tuple(
-            Problem(loss, method.kernels, data.rows, state.params).mean_loss(own)
-            for loss, data, own in zip(program.watched_losses, watched, margins, strict=True)
-        )
-        return (state, positions), Records(made, losses, margins if program.keeps_margins else ())
+        scores = []
+        for loss, data, own in zip(program.watched_losses, watched, margins, strict=True):
+            problem = Problem(loss, on_one_device(method.kernels), data.rows, state.params)
+            scores.append(
+                {LOSS: problem.mean_loss(own)} | program.metrics(problem, own, data.metric_columns)
+            )
+        kept = margins if program.keeps_margins else ()
+        return (state, positions), Records(made, tuple(scores), kept)
 
     shapes = one_round.eval_shape(carried)[1]
     capacity = _capacity(method, carried[0], shapes.watched_margins)
@@ -107,9 +116,10 @@ def run_chunk(
     def advance(loop: _Loop) -> _Loop:
         carried, record = one_round(loop.carried)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=loop.done, axis=0)
-        losses = jnp.stack([record.made.loss, *record.watched_losses])
-        left = jnp.where(losses[-1] < loop.best, order.patience, loop.rounds_left - 1)
-        left, best = jnp.where(jnp.isfinite(losses).all(), left, 0), jnp.fmin(losses[-1], loop.best)
+        losses = jnp.stack([record.made.loss, *(own[LOSS] for own in record.scores)])
+        score = record.scores[-1][program.stops_on] if watched else losses[0]
+        left = jnp.where(score < loop.best, order.patience, loop.rounds_left - 1)
+        left, best = jnp.where(jnp.isfinite(losses).all(), left, 0), jnp.fmin(score, loop.best)
         return _Loop(loop.done + 1, carried, jax.tree.map(put, loop.records, record), left, best)
 
     empty = jax.tree.map(lambda like: jnp.zeros((capacity, *like.shape), like.dtype), shapes)

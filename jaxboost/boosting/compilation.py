@@ -10,6 +10,7 @@ import jax
 from jaxboost.trees.kernels import on_cpu
 
 _CACHED_PROGRAMS = 64
+_MOST_HASTY_MARGINS = 1 << 11
 _MOST_SERIAL_MARGINS = 1 << 15
 _MOST_ROOMY_MARGINS = 1 << 21
 
@@ -30,6 +31,8 @@ def _cpu_options(n_margins: int) -> Options:
     # Left alone, XLA uses half of a 512-bit vector unit, wakes its threads for very little work,
     # and keeps arrays alive to save a little more.
     options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
+    if n_margins <= _MOST_HASTY_MARGINS:
+        options["xla_cpu_use_fusion_emitters"] = False  # compiles 30% sooner, and runs 5% slower
     if n_margins <= _MOST_SERIAL_MARGINS:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     elif n_margins > _MOST_ROOMY_MARGINS:

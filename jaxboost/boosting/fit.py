@@ -8,8 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
-from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records, run_chunk
-from jaxboost.boosting.compilation import run_compiled
+from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.inputs import TRAIN, UPDATE
 from jaxboost.boosting.metrics import LOSS
@@ -17,12 +16,13 @@ from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, Scores,
 from jaxboost.boosting.params import Params, settings_of
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.setup import Setup
-from jaxboost.model.contents import Addition, History, extended
+from jaxboost.model.contents import Addition, Contents, History, extended
 from jaxboost.model.model import Model
 from jaxboost.trees.forest import pack
 
 _SECONDS_PER_CHUNK = 0.3  # Ctrl-C and the progress bar wait for the end of a chunk
 _FIRST_CHUNK_WORK = 3e8  # rows x features x outputs x levels; about that long on a CPU
+_UNTIMED_ROUNDS = 16
 
 
 class _Batch(NamedTuple):
@@ -36,7 +36,7 @@ class Fit:
     def __init__(self, setup: Setup, params: Params, callbacks: Sequence[Callback] = ()) -> None:
         job = setup.job
         self.setup, self.params, self.callbacks = setup, params, callbacks
-        self.carried = setup.first_state()
+        self.carried, self._first = setup.devices.placed(setup.first_state()), setup.first
         self.n_rounds, self.stop_reason = 0, "completed"
         self.stopping: EarlyStopping | None = None
         if params.early_stopping_rounds is not None:
@@ -48,7 +48,7 @@ class Fit:
             * len(setup.first.intercept)
             * params.max_depth
         )
-        self._affordable = _FIRST_CHUNK_WORK / work
+        self._affordable = _FIRST_CHUNK_WORK / work if setup.devices.is_timed else _UNTIMED_ROUNDS
 
     @property
     def is_over(self) -> bool:
@@ -66,8 +66,9 @@ class Fit:
         settings = settings_of(self.params, dtype, range(first, first + count), MAX_ROUNDS)
         patience = min(stopping.patience, 2**31 - 1) if stopping else count
         left = min(stopping.rounds_left, count) if stopping else count
-        # The chunk knows only the loss. It must take another metric never to improve.
-        best = stopping.best_score if stopping and self.setup.job.watched == LOSS else -np.inf
+        # A chunk must take a metric that it cannot see never to improve.
+        is_seen = self.setup.job.watched == self.setup.program.stops_on
+        best = stopping.best_score if stopping and is_seen else -np.inf
         return Order._make(
             (settings, *np.array([count, left, patience], np.int32), dtype.type(best))
         )
@@ -78,12 +79,11 @@ class Fit:
 
     def advance(self) -> None:
         """Run at least one round."""
-        setup, began, before = self.setup, time.perf_counter(), self.n_rounds
-        arguments = (self.carried, self.order(), setup.rows, setup.job.data.bins, setup.watched)
-        size = self.carried[0].position.margins.size
-        self.absorb(*run_compiled(run_chunk, setup.program, *arguments, size=size, donates=True))
-        seconds = time.perf_counter() - began
-        self._affordable = _SECONDS_PER_CHUNK * (self.n_rounds - before) / seconds
+        devices, began, before = self.setup.devices, time.perf_counter(), self.n_rounds
+        self.absorb(*devices.run(self.carried, self.order()))
+        if devices.is_timed:
+            seconds = time.perf_counter() - began
+            self._affordable = _SECONDS_PER_CHUNK * (self.n_rounds - before) / seconds
 
     def absorb(self, done: Int32[Array, ""], carried: Carried, records: Records) -> None:
         """Take in what a chunk made."""
@@ -94,13 +94,31 @@ class Fit:
         forest = pack(made.trees, made.values, made.covers, self.setup.job.data.cuts)
         rounds = Addition(forest, history, np.array(made.params), np.array(made.momentum))
         self._batches.append(_Batch(rounds, tuple(map(np.array, carried[0].memory))))
-        first, self.n_rounds = self.setup.first.n_rounds + self.n_rounds, self.n_rounds + count
-        if self.stopping:
-            scores = history[list(self.setup.scorers)[-1]][self.setup.job.watched]
-            self.stopping.observe(first, scores)
-            self.stop_reason = self.stop_reason if self.stopping.rounds_left else "early_stopping"
-        if self.callbacks and should_stop(self.callbacks, Progress(first, self.latest_scores())):
+        self._count(count, history)
+        progress = self.setup.first.n_rounds + self.n_rounds - 1
+        if self.callbacks and should_stop(self.callbacks, Progress(progress, self.latest_scores())):
             self.stop_reason = "callback"
+
+    def _count(self, n_rounds: int, history: History) -> None:
+        """The history ends in so many new rounds."""
+        first, self.n_rounds = self.setup.first.n_rounds + self.n_rounds, self.n_rounds + n_rounds
+        if self.stopping and n_rounds:
+            scores = history[list(self.setup.scorers)[-1]][self.setup.job.watched]
+            self.stopping.observe(first, scores[-n_rounds:])
+            self.stop_reason = self.stop_reason if self.stopping.rounds_left else "early_stopping"
+
+    def snapshot(self) -> Contents:
+        """The model so far, with the whole state as its memory."""
+        state = jax.tree.leaves(self.setup.devices.fetched(self.carried))
+        return self.model().contents._replace(memory=tuple(state))
+
+    def resume(self, saved: Contents) -> None:
+        """Go on from a snapshot of the same fit."""
+        state = jax.tree.unflatten(jax.tree.structure(self.carried), saved.memory)
+        self.carried, self.stop_reason = self.setup.devices.placed(state), saved.stop_reason
+        learnt = {name: getattr(saved, name) for name in Addition._fields}
+        self._first = self._first._replace(**learnt, memory=state[0].memory)
+        self._count(saved.n_rounds - self.setup.first.n_rounds, saved.history)
 
     def latest_scores(self) -> Scores:
         history = self._batches[-1].rounds.history
@@ -108,14 +126,17 @@ class Fit:
         return {name: {key: float(own[key][-1]) for key in own} for name, own in sets.items()}
 
     def _raise_unless_finite(self, records: Records) -> None:
-        (state, positions), setup = self.carried, self.setup
-        method = setup.program.method
+        losses = [records.made.loss[-1], *(own[LOSS][-1] for own in records.scores)]
+        if np.isfinite(losses).all():
+            return
+        setup, method = self.setup, self.setup.program.method
+        state, positions = setup.devices.fetched(self.carried)
         if not np.isfinite(records.made.loss[-1]):
             when, has_stepped = f"round {int(state.round) - 1}", np.any(records.made.values[-1])
             problem = method.problem(setup.rows, state.params)
             raise explain_failure(problem, state.position.margins, when, bool(has_stepped))
         for index, name in enumerate(setup.scorers):
-            if not np.isfinite(records.watched_losses[index][-1]):
+            if not np.isfinite(losses[1 + index]):
                 loss, rows = setup.program.watched_losses[index], setup.watched[index].rows
                 problem = Problem(loss, method.kernels, rows, state.params)
                 when = f"eval_set {name!r} after round {int(state.round) - 1}"
@@ -129,14 +150,22 @@ class Fit:
         }
         history = {UPDATE: notes, TRAIN: {LOSS: np.array(made.loss, float)}}
         for index, (name, scorer) in enumerate(self.setup.scorers.items()):
-            kept: Any = records.watched_margins[index] if scorer.metrics else ()
-            scores = [scorer(*own) for own in zip(kept, made.params, strict=False)]
-            history[name] = {LOSS: np.array(records.watched_losses[index], float)}
-            history[name] |= {key: np.array([own[key] for own in scores]) for key in scorer.metrics}
+            own = {key: np.array(curve, float) for key, curve in records.scores[index].items()}
+            if any(np.isnan(curve).any() for curve in own.values()):
+                # If the input was at fault, the same metric in NumPy says how.
+                with np.errstate(all="ignore"):
+                    scorer(
+                        np.asarray(self.carried[1][index].margins), np.asarray(made.params[-1]), own
+                    )
+            others = [key for key in scorer.metrics if key not in own]
+            kept: Any = records.watched_margins[index] if others else ()
+            scores = [scorer(*round_, others) for round_ in zip(kept, made.params, strict=False)]
+            own |= {key: np.array([found[key] for found in scores]) for key in others}
+            history[name] = {key: own[key] for key in (LOSS, *scorer.metrics)}
         return history
 
     def model(self) -> Model:
-        contents = extended(self.setup.first, [batch.rounds for batch in self._batches])
+        contents = extended(self._first, [batch.rounds for batch in self._batches])
         contents = contents._replace(
             memory=self._batches[-1].memory if self._batches else contents.memory,
             best_iteration=self.stopping.best_round if self.stopping else None,

@@ -1,5 +1,6 @@
 """Everything that a call of `train` asks for, checked."""
 
+import functools
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -10,6 +11,7 @@ from jaxboost.boosting.inputs import DATASET_OPTIONS, ROW_DATA, TRAIN
 from jaxboost.boosting.metrics import Metric, resolve_metrics
 from jaxboost.boosting.params import Params, parse_params
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.processes import SpreadDataset, gathered
 from jaxboost.data.schema import with_new_categories
 from jaxboost.model.model import Model
 from jaxboost.objectives.bound import precision_for
@@ -17,7 +19,17 @@ from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
 from jaxboost.objectives.objective import GROUP, PARAMS, Objective
 from jaxboost.objectives.screening import check_keywords
 
-_TRAIN_ARGUMENTS = (*ROW_DATA, "eval_set", "metrics", "callbacks", "verbose", "init_model")
+_TRAIN_ARGUMENTS = (
+    *ROW_DATA,
+    "eval_set",
+    "metrics",
+    "callbacks",
+    "verbose",
+    "init_model",
+    "checkpoint",
+    "checkpoint_seconds",
+    "mesh",
+)
 
 
 class Job(NamedTuple):
@@ -64,7 +76,8 @@ def make_job(
             )
         dtype = np.result_type(dtype, init_model.intercept)
         data = data.like(with_new_categories(init_model.contents.schema, data.schema))
-    eval_sets = inputs.evaluation_sets(eval_set, data)
+    read = functools.partial(inputs.evaluation_sets, eval_set, data)
+    eval_sets = gathered(read) if isinstance(data, SpreadDataset) else read()
     metrics = objective.metrics if metrics is None and eval_sets else metrics
     named, watched = resolve_metrics(metrics, params.early_stopping_metric)
     taken = names_taken_by(named.values(), objective, data) | params.names_taken(data.extras)
@@ -72,5 +85,7 @@ def make_job(
     if params.early_stopping_rounds is not None and not eval_sets:
         raise ValueError("early_stopping_rounds needs an eval_set")
     if named and not eval_sets:
+        if isinstance(data, SpreadDataset):
+            raise ValueError("across processes, metrics need an eval_set")
         eval_sets = {TRAIN: data}
     return Job(objective, params, data, eval_sets, named, watched, init_model, dtype)

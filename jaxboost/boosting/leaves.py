@@ -117,7 +117,7 @@ def search_round(proposal: Proposal, n_trials: int) -> Values:
     def change(multiple: Float[Array, ""]) -> Float[Array, ""]:
         return problem.total(proposal.changes(proposal.losses_after(multiple * steps)))[0]
 
-    slope = problem.total((proposal.gradients * steps).ravel())[0]
+    slope = problem.total_of_nodes((proposal.gradients * steps).ravel())[0]
     return given.steps * jnp.where(steps == 0, 0, _searched(change, slope, given, n_trials))
 
 
@@ -161,7 +161,9 @@ def _halve(
         leaves, n_nodes = (proposal.leaves[0], values.shape[1]) if by_leaf else (None, 1)
         change, loss = problem.sum_by_leaf((here.changes(losses), losses), leaves, n_nodes)
         excess = change - eps * jnp.abs(loss)
-        rise, fall, total = problem.total(jnp.maximum(excess, 0), jnp.maximum(-change, 0), loss)
+        rise, fall, total = problem.total_of_nodes(
+            jnp.maximum(excess, 0), jnp.maximum(-change, 0), loss
+        )
         # Rounding alone makes a few leaves rise a little, which is not worth another pass.
         harmful = ~(excess <= 0) & ~(rise <= 0.01 * fall)
         return Verified(tried, total, last.halvings + 1, harmful[None] & (tried != 0))
@@ -170,7 +172,7 @@ def _halve(
         return last.harmful.any() & (last.halvings < 2 * _MAX_HALVINGS)
 
     total = problem.total(proposal.losses_after(values))[0]
-    promised = -problem.total((proposal.gradients * values).ravel())[0]
+    promised = -problem.total_of_nodes((proposal.gradients * values).ravel())[0]
     in_doubt = jnp.full(values.shape, ~(total_before - total >= enough * promised))
     end = lax.while_loop(unsettled, examine, Verified(values, total, jnp.int32(-1), in_doubt))
     return end._replace(halvings=jnp.maximum(end.halvings, 0))

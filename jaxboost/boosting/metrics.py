@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.boosting import scores
+from jaxboost.boosting import row_means, scores
+from jaxboost.boosting.row_means import Deviance, RowMean
 from jaxboost.boosting.scores import Labels, Predictions
 from jaxboost.objectives.names import suggestion
 from jaxboost.objectives.objective import call_with, keywords_taken
@@ -52,30 +53,29 @@ class Metric:
 
 
 _BUILT_IN = {
-    "rmse": Metric(scores.rmse, maximize=False),
-    "rmsle": Metric(scores.rmsle, maximize=False),
-    "mae": Metric(scores.mae, maximize=False),
-    "poisson-deviance": Metric(functools.partial(scores.tweedie_deviance, at=1), maximize=False),
-    "gamma-deviance": Metric(functools.partial(scores.tweedie_deviance, at=2), maximize=False),
-    "tweedie-deviance": Metric(functools.partial(scores.tweedie_deviance, at=1.5), maximize=False),
-    "logloss": Metric(scores.logloss, maximize=False),
-    "mlogloss": Metric(scores.logloss, maximize=False),
-    "error": Metric(scores.error, maximize=False),
-    "merror": Metric(scores.error, maximize=False),
+    "rmse": Metric(RowMean(row_means.squared, is_root=True), maximize=False),
+    "rmsle": Metric(RowMean(row_means.squared_logs, is_root=True), maximize=False),
+    "mae": Metric(RowMean(row_means.absolute), maximize=False),
+    "poisson-deviance": Metric(Deviance(power=1), maximize=False),
+    "gamma-deviance": Metric(Deviance(power=2), maximize=False),
+    "tweedie-deviance": Metric(Deviance(power=1.5), maximize=False),
+    **dict.fromkeys(("logloss", "mlogloss"), Metric(RowMean(row_means.log_loss), maximize=False)),
+    **dict.fromkeys(("error", "merror"), Metric(RowMean(row_means.error), maximize=False)),
     "auc": Metric(scores.auc, maximize=True),
     "aucpr": Metric(scores.aucpr, maximize=True),
     "ndcg": Metric(scores.ndcg, maximize=True),
     "concordance": Metric(scores.concordance, maximize=True),
 }
-_TAKE_A_NUMBER = ("ndcg", "tweedie-deviance")  # as in "ndcg@10"
+_TAKE_A_NUMBER: dict[str, Callable[[float], Any]] = {  # as in "ndcg@10"
+    "ndcg": lambda at: functools.partial(scores.ndcg, at=at),
+    "tweedie-deviance": lambda power: Deviance(power=power),
+}
 
 
 def _built_in(name: str) -> Metric:
     stem, _, number = name.partition("@")
     if number and stem in _TAKE_A_NUMBER:
-        return dataclasses.replace(
-            _BUILT_IN[stem], fn=functools.partial(_BUILT_IN[stem].fn, at=float(number))
-        )
+        return dataclasses.replace(_BUILT_IN[stem], fn=_TAKE_A_NUMBER[stem](float(number)))
     if name not in _BUILT_IN:
         raise ValueError(f"unknown metric {name!r}; {suggestion(name, [LOSS, *_BUILT_IN])}")
     return _BUILT_IN[name]

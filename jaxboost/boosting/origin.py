@@ -4,7 +4,6 @@ import zlib
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
@@ -114,11 +113,16 @@ def margins_of(model: Model, data: Dataset, n_rounds: int) -> Float[np.ndarray, 
     """The margins after a model's first rounds, for the padded rows."""
     margins = start.constant_margins(model.intercept, data)
     if n_rounds > 0:
-        margins[:, : len(data)] = model.margins(data.X, data.base_margin, 0, n_rounds)
+        offset = data.base_margin
+        margins[:, : len(data)] = data.of_all_rows(
+            lambda X, rows: model.margins(
+                X, offset if offset is None else offset[rows], 0, n_rounds
+            )
+        )
     return margins
 
 
 def position_of(model: Model, data: Dataset, has_momentum: bool) -> Position:
     margins = margins_of(model, data, model.n_rounds)
     velocity = margins - margins_of(model, data, model.n_rounds - 1) if has_momentum else None
-    return jax.tree.map(jnp.array, Position._make((margins, velocity)))
+    return Position._make((margins, velocity))

@@ -10,6 +10,7 @@ from jaxboost.objectives.bound import FrozenLoss, Margins, Params, Rows
 from jaxboost.objectives.expansion import Expansion
 from jaxboost.trees import linalg, sums
 from jaxboost.trees.kernels.layout import Kernels
+from jaxboost.trees.kernels.portable import on_one_device
 
 PerRow = Float[Array, " rows"]
 Curvature = Float[Array, "outputs *outputs_and_rows"]  # diagonals or matrices
@@ -55,6 +56,24 @@ class Problem(NamedTuple):
         return sums.sum_by_leaf(self.kernels, channels, leaves, n_nodes).reshape(
             len(terms), *axes, n_nodes
         )
+
+    def total_of_nodes(self, *terms: Float[Array, "*axes nodes"]) -> Float[Array, "terms *axes"]:
+        """The same for terms that every shard has whole."""
+        return self._replace(kernels=on_one_device(self.kernels)).total(*terms)
+
+    def least(self, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes 1"]:
+        """Over the rows whose weight is not 0."""
+        is_counted = jnp.broadcast_to(self.rows.weight > 0, terms.shape)
+        least = jnp.where(is_counted, terms, jnp.inf).min(axis=-1, keepdims=True)
+        return least if self.rows.shard is None else jax.lax.pmin(least, self.rows.shard.axes)
+
+    def every(self, stride: int) -> tuple["Problem", slice]:
+        """Every `stride`th row of a separable problem, and how to take the same of other arrays."""
+        rows = self.rows
+        if rows.shard is None:
+            return self.on_rows(slice(None, None, stride)), slice(None, None, stride)
+        weight = jnp.where(rows.shard.numbers % stride == 0, rows.weight, 0)
+        return self._replace(rows=rows._replace(weight=weight)), slice(None)
 
     def mean_loss(self, margins: Margins) -> Float[Array, ""]:
         return self.total(self.losses(margins))[0] / self.rows.loss_divisor

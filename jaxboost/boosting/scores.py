@@ -1,108 +1,15 @@
-"""The built-in metrics, in NumPy. Each takes the predictions and labels of a whole set."""
+"""The built-in metrics that rank a whole set, in NumPy."""
 
 from collections.abc import Callable
 
 import numpy as np
 from jaxtyping import Float, Int64, Real
 
+from jaxboost.boosting.row_means import as_classes, as_shares
+
 Predictions = Float[np.ndarray, "rows *entry"]
 Labels = Real[np.ndarray, "rows *label"]
 Weights = Float[np.ndarray, " rows"] | None
-
-
-def _mean(values: Predictions, sample_weight: Weights, y: Labels) -> float:
-    """The weighted mean over the labels that are not missing."""
-    if values.ndim == 1 and sample_weight is None:
-        return float(values.mean(dtype=np.float64))
-    weight = np.ones(len(y)) if sample_weight is None else sample_weight.astype(np.float64)
-    if values.ndim > 1:
-        known = ~np.isnan(y)
-        values, weight = values[known], weight[np.nonzero(known)[0]]
-    return float((values * weight).sum() / weight.sum())
-
-
-def _residuals(pred: Predictions, y: Labels) -> Predictions:
-    if pred.shape != y.shape:
-        raise ValueError(
-            f"predictions of shape {pred.shape} cannot be compared with labels of shape {y.shape}"
-        )
-    return np.subtract(pred, y, dtype=np.float64)
-
-
-def _classes(name: str, pred: Predictions, y: Labels) -> Int64[np.ndarray, " rows"]:
-    if y.ndim != 1 or ((y < 0) | (y >= pred.shape[1]) | (y % 1 != 0)).any():
-        raise ValueError(f"{name} needs labels from 0 to {pred.shape[1] - 1}")
-    return y.astype(np.int64)
-
-
-def _require_unit_range(
-    name: str, *, pred: Predictions | None = None, y: Labels | None = None
-) -> None:
-    if pred is not None and (pred.min() < 0 or pred.max() > 1):
-        raise ValueError(
-            f"{name} needs probabilities; give the objective an inverse_link such as jax.nn.sigmoid"
-        )
-    if y is not None and ((y < 0) | (y > 1)).any():
-        raise ValueError(f"{name} needs labels from 0 to 1")
-
-
-def rmse(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    return float(np.sqrt(_mean(_residuals(pred, y) ** 2, sample_weight, y)))
-
-
-def rmsle(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    return rmse(np.log1p(pred), np.log1p(y, dtype=np.float64), sample_weight)
-
-
-def mae(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    return _mean(np.abs(_residuals(pred, y)), sample_weight, y)
-
-
-def tweedie_deviance(
-    pred: Predictions,
-    y: Labels,
-    sample_weight: Weights = None,
-    exposure: Weights = None,
-    *,
-    at: float,
-) -> float:
-    """The mean deviance at power `at`, per unit of exposure if there is one."""
-    if exposure is not None:
-        y, sample_weight = (
-            y / exposure,
-            exposure if sample_weight is None else sample_weight * exposure,
-        )
-    excess, mean, y = _residuals(pred, y), pred.astype(np.float64), y.astype(np.float64)
-    if at == 1:
-        half = y * np.log(np.where(y > 0, y, 1) / mean) + excess
-    elif at == 2:
-        half = np.log(mean / y) - excess / mean
-    else:
-        half = (
-            y ** (2 - at) / ((1 - at) * (2 - at))
-            - y * mean ** (1 - at) / (1 - at)
-            + mean ** (2 - at) / (2 - at)
-        )
-    return 2 * _mean(half, sample_weight, y)
-
-
-def logloss(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    _require_unit_range("logloss", pred=pred)
-    if pred.ndim > y.ndim:
-        likelihood = pred[np.arange(len(y)), _classes("logloss", pred, y)]
-        return _mean(-np.log(np.maximum(likelihood, 1e-16)), sample_weight, y)
-    _require_unit_range("logloss", y=y)
-    positive, negative = np.log(np.maximum(pred, 1e-16)), np.log(np.maximum(1 - pred, 1e-16))
-    return _mean(-(y * positive + (1 - y.astype(positive.dtype)) * negative), sample_weight, y)
-
-
-def error(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    if pred.ndim > y.ndim:
-        return _mean(pred.argmax(axis=1) != _classes("error", pred, y), sample_weight, y)
-    if pred.dtype.kind != "f":  # the link already gives classes
-        return _mean(_residuals(pred, y) != 0, sample_weight, y)
-    _require_unit_range("error", pred=pred, y=y)
-    return mae(pred > 0.5, y, sample_weight)
 
 
 def _area(
@@ -118,7 +25,9 @@ def _area(
     """
     if pred.ndim > 1:
         columns = (
-            y.T if y.ndim > 1 else _classes(name, pred, y) == np.arange(pred.shape[1])[:, None]
+            y.T
+            if y.ndim > 1
+            else as_classes(np, name, pred, y) == np.arange(pred.shape[1])[:, None]
         )
         present = [
             (own, labels) for own, labels in zip(pred.T, columns, strict=True) if (labels > 0).any()
@@ -126,7 +35,7 @@ def _area(
         return float(
             np.mean([_area(name, area, own, labels, sample_weight) for own, labels in present])
         )
-    _require_unit_range(name, y=y)
+    as_shares(np, name, y)
     order = np.flatnonzero(~np.isnan(y))
     order = order[np.argsort(-pred[order])]
     ranked, weight = pred[order], 1.0 if sample_weight is None else sample_weight[order]

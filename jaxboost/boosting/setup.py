@@ -1,18 +1,22 @@
 """What a fit needs before its first round. Fits that differ only in `Settings` can share it."""
 
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxboost.boosting import inputs, start
-from jaxboost.boosting.chunks import Carried, Program, Watched
-from jaxboost.boosting.evaluation import Scorer
+from jaxboost.boosting.chunks import Carried, Order, Program, Watched, run_chunk
+from jaxboost.boosting.compilation import run_compiled
+from jaxboost.boosting.evaluation import Scorer, device_columns, device_metrics
 from jaxboost.boosting.job import Job
 from jaxboost.boosting.loss_params import params_rule
 from jaxboost.boosting.method import Method, method_for
+from jaxboost.boosting.metrics import LOSS
 from jaxboost.boosting.origin import margins_of, origin, position_of
+from jaxboost.boosting.sharding import OnMesh, check_shardable
 from jaxboost.boosting.step import State
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.contents import Contents
@@ -24,6 +28,25 @@ from jaxboost.objectives.bound import FrozenLoss, Rows
 from jaxboost.objectives.screening import screen
 
 
+class OnOneDevice(NamedTuple):
+    """Where a fit's arrays lie, and how its chunks are run. `sharding.OnMesh` is the other way."""
+
+    program: Program
+    arrays: tuple[Any, ...]
+    is_timed: bool = True  # whether a chunk's length may depend on the clock
+
+    def placed(self, carried: Carried) -> Carried:
+        # Chunks consume their state, so it is made of copies.
+        return jax.tree.map(jnp.array, carried)
+
+    def fetched(self, carried: Carried) -> Carried:
+        return jax.tree.map(np.array, carried)
+
+    def run(self, carried: Carried, order: Order) -> Any:
+        size, arguments = carried[0].position.margins.size, (carried, order, *self.arrays)
+        return run_compiled(run_chunk, self.program, *arguments, size=size, donates=True)
+
+
 class Setup(NamedTuple):
     job: Job
     program: Program
@@ -32,18 +55,17 @@ class Setup(NamedTuple):
     first: Contents  # the model to which rounds are added
     link: FrozenLink | None
     scorers: dict[str, Scorer]
+    devices: OnOneDevice | OnMesh
 
     def first_state(self) -> Carried:
-        """Chunks consume their state, so this is made of copies."""
+        """In NumPy arrays."""
         earlier, job = Model(self.first), self.job
         position, *watched = (
             position_of(earlier, own, job.params.momentum != 0)
             for own in (job.data, *job.eval_sets.values())
         )
-        kept = (np.int32(earlier.n_rounds), earlier.intercept, self.first.params[-1])
-        round_, intercept, params = jax.device_put(tuple(map(np.array, kept)))
-        memory = jax.device_put(tuple(map(np.array, self.first.memory)))
-        return State(round_, intercept, position, params, memory), tuple(watched)
+        fields = (np.int32(earlier.n_rounds), earlier.intercept, position, self.first.params[-1])
+        return State._make((*fields, self.first.memory)), tuple(watched)
 
 
 def bind(job: Job, sets: list[Dataset]) -> tuple[list[FrozenLoss], list[Rows]]:
@@ -70,9 +92,11 @@ def _require_memory(method: Method, data: Dataset, n_outputs: int) -> None:
     require_memory(by_row + by_cell, f"a fit of {len(data):,} rows and {n_outputs:,} outputs")
 
 
-def set_up(job: Job) -> Setup:
+def set_up(job: Job, mesh: Any = None) -> Setup:
     """This, and the fits that use it, must run inside `jax.enable_x64` if the job is in float64."""
     objective, params, data = job[:3]
+    if mesh is not None:
+        check_shardable(job)
     losses, all_rows = bind(job, [data, *job.eval_sets.values()])
     rule, optimiser_state = params_rule(objective, data, all_rows[0])
     method = method_for(objective, params, losses[0], rule, all_rows[0], len(data))
@@ -89,6 +113,15 @@ def set_up(job: Job) -> Setup:
     link = first.link and FrozenLink(first.link, objective.params, objective.n_outputs, job.dtype)
     sets = job.eval_sets.items()
     scorers = {name: Scorer(name, own, objective, job.metrics, link) for name, own in sets}
-    watched = tuple(map(Watched, (own.binned_like(data) for _, own in sets), watched_rows))
-    program = Program(method, tuple(losses[1:]), bool(job.metrics))
-    return Setup(job, program, rows, watched, first, link, scorers)
+    metrics = device_metrics(job.metrics, link)
+    watched = tuple(
+        Watched(own.binned_like(data), own_rows, device_columns(own, metrics, link, job.dtype))
+        for (_, own), own_rows in zip(sets, watched_rows, strict=True)
+    )
+    stops_on = job.watched if job.watched in dict(metrics.means) else LOSS
+    keeps_margins = len(metrics.means) < len(job.metrics)
+    program = Program(method, tuple(losses[1:]), metrics, stops_on, keeps_margins)
+    devices: Any = OnOneDevice(program, (rows, data.bins, watched))
+    if mesh is not None:
+        devices = OnMesh(mesh, job, program, rows, watched)
+    return Setup(job, program, rows, watched, first, link, scorers, devices)

@@ -66,8 +66,9 @@ def _sample(
     round_: Int32[Array, ""],
 ) -> Sample:
     if method.sampler is None:
-        n_rows = len(rows.weight)
-        units = jnp.arange(n_rows, dtype=jnp.uint32) if rows.groups is None else rows.groups.ids
+        units = jnp.arange(len(rows.weight), dtype=jnp.uint32)
+        units = units if rows.shard is None else rows.shard.numbers
+        units = units if rows.groups is None else rows.groups.ids
         return (rows.weight > 0) & sample_rows(key, lax.stop_gradient(settings.subsample), units)
     terms = (target.gradient, diagonal(target.split_curvature))
     drawn = method.sampler(rows, margins, round_, *terms, key, settings.subsample)

@@ -122,17 +122,17 @@ class TrustRegion:
         self, context: tuple[Problem, Margins, tuple[Margins, Curvature]], memory: Memory
     ) -> Memory:
         problem, margins, quadratic = context
-        stride = 1 + margins.shape[1] // _MEASURED_ROWS if problem.is_separable else 1
-        sample = problem._replace(rows=not_before(memory, problem.rows))
-        sample = sample.on_rows(slice(None, None, stride))
+        n_rows = margins.shape[1] if problem.rows.shard is None else problem.rows.shard.n_padded
+        stride = 1 + n_rows // _MEASURED_ROWS if problem.is_separable else 1
+        sample, kept = problem._replace(rows=not_before(memory, problem.rows)).every(stride)
 
         def terms(after: Array) -> tuple[Margins, Curvature]:
             # What one fused pass can compute is better computed again than kept in memory.
             if len(margins) == 1 and problem.is_separable and not self.is_rough:
-                own = not_before(after, margins)[:, ::stride]
+                own = not_before(after, margins)[:, kept]
                 return self.quadratic(sample, own, memory[:, RADIUS])
             g, curvature = not_before(after, quadratic)
-            return g[..., ::stride], curvature[..., ::stride]
+            return g[..., kept], curvature[..., kept]
 
         unit, emphasis = self.scales(sample, memory, terms, stride)
         return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
@@ -183,7 +183,9 @@ class TrustRegion:
             jnp.maximum(0.75 - rate, 0.25),
         )
         lengths = (verified.values, rate * proposal.steps)
-        taken, proposed = problem.total(*(jnp.abs(proposal.gradients * own) for own in lengths))
+        taken, proposed = problem.total_of_nodes(
+            *(jnp.abs(proposal.gradients * own) for own in lengths)
+        )
         stretch = quotient(taken, proposed, 1)
         fields = {
             RADIUS: self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if self.is_rough else 1)),

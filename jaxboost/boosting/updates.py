@@ -125,9 +125,7 @@ class Classical:
                 jnp.where(jnp.isfinite(h), natural, jnp.nan), ones, None, penalties, memory, {}
             )
         if isinstance(self.safeguard, str):
-            # Rows of weight 0 must not pass for the least convex.
-            counted = jnp.where(problem.rows.weight[None] > 0, h, jnp.inf)
-            safe = jax.vmap(SAFEGUARDS[self.safeguard], (0, None))(counted, settings.hessian_floor)
+            safe = SAFEGUARDS[self.safeguard](h, settings.hessian_floor, problem.least(h))
         else:
             safe = jax.vmap(jax.vmap(self.safeguard))(g, h)
         changed = problem.total(problem.weighted((safe != h).astype(h.dtype)))[0]

@@ -1,5 +1,6 @@
 """Finding each value's bin."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,7 +10,8 @@ from jaxtyping import Int64, Real
 from jaxboost.data.bins import BLOCK, Bins, Columns, arrange, dense_columns, dense_rows
 from jaxboost.data.bundling import bin_sparse, sparse_rows
 from jaxboost.data.cuts import CUT_MULTIPLE, Cuts, cuts_for
-from jaxboost.data.schema import Matrix
+from jaxboost.data.on_device import bin_on_device, device_cuts
+from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.sparse import SparseTable
 from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import helper, kernel
@@ -124,22 +126,31 @@ def host_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
     if isinstance(X, SparseTable):
         return bin_sparse(X, cuts, n_padded)
     by_feature = _bytes((len(cuts.sources), n_padded))
-    _bin_dense(X, cuts, by_feature, None)
+    _bin_dense(np.asarray(X), cuts, by_feature, None)
     return dense_columns(by_feature)
 
 
 def bin_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
+    if isinstance(X, jax.Array):
+        return bin_on_device(X, device_cuts(cuts, Schema(X.shape[1]), X.dtype), n_padded)
     return jax.device_put(host_columns(X, cuts, n_padded))
 
 
-def bin_for_growth(X: Matrix, cuts: Cuts, n_padded: int, like: Columns | None = None) -> Bins:
+def bin_for_growth(
+    X: Matrix,
+    cuts: Cuts,
+    n_padded: int,
+    like: Columns | None = None,
+    allocate: Callable[[tuple[int, int]], np.ndarray] = _bytes,
+) -> Bins:
     if isinstance(X, SparseTable):
         columns = bin_sparse(X, cuts, n_padded, like)
         return arrange(columns, sparse_rows(columns, cuts), cuts, X.shape[1])
-    by_feature, by_row = (
-        _bytes((len(cuts.sources), n_padded)),
-        _bytes((n_padded, len(cuts.sources))),
-    )
+    if isinstance(X, jax.Array):
+        columns = bin_columns(X, cuts, n_padded)
+        return arrange(columns, dense_rows(columns.dense.T), cuts, X.shape[1])
+    shape = (len(cuts.sources), n_padded)
+    by_feature, by_row = allocate(shape), allocate(shape[::-1])
     _bin_dense(X, cuts, by_feature, by_row)
     return arrange(dense_columns(by_feature), dense_rows(by_row), cuts, X.shape[1])
 
@@ -148,7 +159,7 @@ def take_rows(
     bins: Bins, rows: Int64[np.ndarray, " chosen"], X: Matrix, cuts: Cuts, n_padded: int
 ) -> Bins:
     """The bins of some rows, whose features are X."""
-    if bins.is_sparse:
+    if not isinstance(X, np.ndarray):
         return bin_for_growth(X, cuts, n_padded, bins.columns)
     by_row, by_feature = _bytes((n_padded, bins.n_features)), _bytes((bins.n_features, n_padded))
     by_row[: len(rows)] = np.asarray(bins.by_row.dense)[rows]

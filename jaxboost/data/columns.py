@@ -16,7 +16,7 @@ from jaxboost.data.schema import Category, as_floats, without_sentinel
 class Column(NamedTuple):
     values: Real[np.ndarray, " rows"]  # or, with `categories`, places in them and -1 for missing
     categories: tuple[Category, ...] | None = None
-    is_time: bool = False
+    time: str | None = None  # "dates" or "durations"
     is_declared: bool = False  # whether the user has said that it is categorical
 
 
@@ -29,7 +29,9 @@ def _is_blank(value: Any) -> bool:
 def _seconds(values: np.ndarray) -> Column:
     """One unit for all, so that the same moment is the same number however it was held."""
     spans = values.astype("M8[us]") - np.datetime64(0, "us") if values.dtype.kind == "M" else values
-    return Column(spans / np.timedelta64(1, "s"), is_time=True)
+    return Column(
+        spans / np.timedelta64(1, "s"), time="dates" if values.dtype.kind == "M" else "durations"
+    )
 
 
 def _moment(value: Any) -> Any:

@@ -2,17 +2,20 @@
 
 import copy
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import jax
 import numpy as np
 from jax.typing import ArrayLike
 
 from jaxboost.data import arrays, binning, tables
+from jaxboost.data.batches import Folder, mapped_zeros, spool
 from jaxboost.data.bins import Bins, Columns
 from jaxboost.data.cuts import MAX_BINS, Cuts
+from jaxboost.data.on_device import cuts_on_device
 from jaxboost.data.quantiles import find_cuts
-from jaxboost.data.schema import Schema, conform
+from jaxboost.data.schema import Matrix, Schema, conform
 from jaxboost.data.targets import Targets
 
 LARGEST_MAX_BIN = 1 << 16
@@ -44,6 +47,8 @@ class Dataset(Targets):
             or of a categorical type.
     """
 
+    own_rows = slice(None)  # those whose features this process has
+
     def __init__(
         self,
         X: Any,
@@ -65,6 +70,43 @@ class Dataset(Targets):
         super().__init__(y, len(self.X), sample_weight=sample_weight, **columns)
         self.schema = tables.by_frequency(self.X, schema, self.sample_weight)
 
+    @classmethod
+    def from_batches(
+        cls,
+        batches: Iterable[Any],
+        *,
+        folder: Folder = None,
+        max_bin: int = MAX_BINS,
+        missing: float = np.nan,
+        categorical: Sequence[str | int] = (),
+    ) -> "Dataset":
+        """A table that need not fit in memory. Its features and bins are kept in files.
+
+        Args:
+            batches: Each is `(X, y)`, or a dict of `X`, `y` and other arguments of `Dataset` that
+                have an entry per row. They are read once.
+            folder: Where the files go; by default, with the system's temporary files. They have
+                no names, and vanish with the `Dataset`.
+            max_bin: As for `Dataset`, and so are the rest.
+        """
+        X, schema, cuts, targets = spool(batches, folder, _checked(max_bin), missing, categorical)
+        data, allocate = (
+            cls.of_parts(X, schema, targets, max_bin),
+            functools.partial(mapped_zeros, folder, dtype=np.uint8),
+        )
+        data.cuts, data.bins = cuts, binning.bin_for_growth(X, cuts, data.n_padded, None, allocate)
+        return data
+
+    @staticmethod
+    def of_parts(X: Matrix, schema: Schema, targets: Targets, max_bin: int) -> "Dataset":
+        data = Dataset.__new__(Dataset)
+        vars(data).update(vars(targets), X=X, schema=schema, max_bin=max_bin)
+        return data
+
+    def of_all_rows(self, compute: Callable[[Any, slice], np.ndarray]) -> np.ndarray:
+        """`compute(X, which rows those are)`, whose last axis is the rows."""
+        return compute(self.X, self.own_rows)
+
     def __repr__(self) -> str:
         return f"Dataset({len(self)} rows, {self.schema.n_features} features)"
 
@@ -73,6 +115,8 @@ class Dataset(Targets):
 
     @functools.cached_property
     def cuts(self) -> Cuts:
+        if isinstance(self.X, jax.Array):
+            return cuts_on_device(self.X, self.sample_weight, self.max_bin)
         return find_cuts(self.X, self.schema, self.sample_weight, self.max_bin)
 
     @functools.cached_property
@@ -118,14 +162,8 @@ class Dataset(Targets):
 
     def alike(self, X: Any, y: ArrayLike) -> "Dataset":
         """Other rows, read as these were."""
-        other = Dataset.__new__(Dataset)
-        other.X, other.schema, other.max_bin = (
-            tables.read_like(X, self.schema),
-            self.schema,
-            self.max_bin,
-        )
-        Targets.__init__(other, y, len(other.X))
-        return other
+        features = tables.read_like(X, self.schema)
+        return self.of_parts(features, self.schema, Targets(y, len(features)), self.max_bin)
 
     def _unbinned(self) -> Self:
         other = copy.copy(self)

@@ -93,13 +93,9 @@ def column_cuts(
     return Page(source, column[starts], not is_exact and _is_blurred(column, starts), has_missing)
 
 
-def _category_pages(
-    source: int, codes: np.ndarray, weight: Weights, n_known: int
-) -> Iterator[Page]:
+def category_pages(source: int, counts: Float[np.ndarray, " categories"]) -> Iterator[Page]:
     """Beyond the first page, the codes end with the last that occurs twice."""
-    present = ~np.isnan(codes)
-    repeats = None if weight is None else np.maximum(weight[present], 1)
-    counts = np.bincount(codes[present].astype(np.intp), repeats, n_known)[:MAX_CATEGORIES]
+    counts = np.array(counts[:MAX_CATEGORIES])
     counts[:CATEGORIES_PER_PAGE] *= 2
     n_used = 1 + int(np.flatnonzero(counts >= 2).max(initial=-1))
     for first in range(0, max(n_used, 1), CATEGORIES_PER_PAGE):
@@ -125,7 +121,9 @@ def _dense_pages(X: np.ndarray, schema: Schema, weight: Weights, max_bin: int) -
 
     def pages(source: int, column: np.ndarray) -> Iterator[Page]:
         if source in schema.categories:
-            return _category_pages(source, column, weight, len(schema.categories[source]))
+            present = ~np.isnan(column)
+            repeats = None if weight is None else np.maximum(weight[present], 1)
+            return category_pages(source, np.bincount(column[present].astype(np.intp), repeats))
         return paging.pages_of(column_cuts(source, column, whole, max_bin))
 
     def group_pages(first: int) -> list[Page]:

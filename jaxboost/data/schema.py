@@ -22,7 +22,7 @@ class Schema(NamedTuple):
     missing: float = np.nan  # a value of the user's that has become NaN
     absent_is_missing: bool = False  # in a sparse matrix
     categories: Mapping[int, tuple[Category, ...]] = {}  # such a column holds places in these
-    times: tuple[int, ...] = ()  # columns of dates or durations, which hold seconds
+    times: Mapping[int, str] = {}  # columns of "dates" or "durations", which hold seconds
     narrow: tuple[int, ...] = ()  # columns that were float32, if others were not
 
     def name(self, index: int) -> str:
@@ -45,10 +45,10 @@ def as_floats(name: str, values: Real[np.ndarray, "*shape"]) -> Float[np.ndarray
 def without_sentinel(name: str, values: np.ndarray, missing: float) -> np.ndarray:
     if np.isnan(missing) or not (is_missing := values == missing).any():
         return values
-    return np.where(is_missing, np.nan, as_floats(name, values))
+    return values.__array_namespace__().where(is_missing, np.nan, as_floats(name, values))
 
 
-def _order(own: Schema, target: Schema) -> list[int] | None:
+def order_of(own: Schema, target: Schema) -> list[int] | None:
     """Where the target's columns are, if not in the same places. Names count if both have them."""
     names, expected = own.names, target.names
     if names is None or expected is None or names == expected:
@@ -70,10 +70,10 @@ def _looked_up(codes: Float[np.ndarray, " rows"], table: Any) -> Float[np.ndarra
     return np.append(np.array(table, float), np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
 
 
-def _kind(schema: Schema, index: int) -> str:
+def kind_of(schema: Schema, index: int) -> str:
     if any(isinstance(own, str) for own in schema.categories.get(index, ())[:1]):
         return "text"
-    return "dates" if index in schema.times else "numbers"
+    return schema.times.get(index, "numbers")
 
 
 def _at_top_of_rounding(values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
@@ -88,10 +88,10 @@ def _conformed_column(values: np.ndarray, own: Schema, at: int, target: Schema, 
     given, wanted = own.categories.get(at), target.categories.get(index)
     if np.isnan(values).all() or wanted == ():
         return np.nan
-    if _kind(own, at) != _kind(target, index):
+    if kind_of(own, at) != kind_of(target, index):
         raise TypeError(
-            f"column {target.name(index)!r} holds {_kind(own, at)}, but held "
-            f"{_kind(target, index)} in training"
+            f"column {target.name(index)!r} holds {kind_of(own, at)}, but held "
+            f"{kind_of(target, index)} in training"
         )
     if wanted is not None:
         if given is None:
@@ -113,14 +113,18 @@ def _with_sentinel(X: Matrix, own: Schema, target: Schema) -> Matrix:
     if isinstance(X, SparseTable):
         return X.with_missing(target.missing, target.absent_is_missing)
     cleaned = without_sentinel("X", X, target.missing)
-    if cleaned is not X:
+    if cleaned is not X and own.categories:
         cleaned[:, list(own.categories)] = X[:, list(own.categories)]
     return cleaned
 
 
-def conform(X: Matrix, own: Schema, target: Schema) -> Matrix:
-    """The matrix with the target's columns and categories. Unknown categories are missing."""
-    order, X = _order(own, target), _with_sentinel(X, own, target)
+def conform(X: Matrix, own: Schema, target: Schema, is_training: bool = False) -> Matrix:
+    """The matrix with the target's columns and categories. Unknown categories are missing.
+
+    If it `is_training`, it is a part of the table that the target describes.
+    """
+    own = own._replace(narrow=()) if is_training else own
+    order, X = order_of(own, target), _with_sentinel(X, own, target)
     if isinstance(X, SparseTable):
         if target.categories or target.times:
             raise TypeError("X is a sparse matrix, but training had categories or dates")
@@ -131,7 +135,7 @@ def conform(X: Matrix, own: Schema, target: Schema) -> Matrix:
     indices.update(index for index, at in enumerate(places if special else ()) if at in special)
     if order is None and (not indices or own[4:] == target[4:]):
         return X
-    conformed = X[:, places]
+    conformed = np.asarray(X)[:, places]
     conformed = as_floats("X", conformed) if indices else conformed
     conformed = conformed.astype(np.float32) if conformed.dtype == np.float16 else conformed
     for index in indices:
@@ -142,7 +146,7 @@ def conform(X: Matrix, own: Schema, target: Schema) -> Matrix:
 
 def with_new_categories(known: Schema, own: Schema) -> Schema:
     """The known schema, in which the other's new categories follow the old."""
-    places = _order(own, known) or range(known.n_features)
+    places = order_of(own, known) or range(known.n_features)
     categories = {
         index: tuple(dict.fromkeys((*old, *own.categories.get(places[index], ()))))
         for index, old in known.categories.items()

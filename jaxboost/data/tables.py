@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxboost.data import arrays
 from jaxboost.data.columns import Column, from_array, from_series
+from jaxboost.data.on_device import stays_on_device
 from jaxboost.data.schema import Matrix, Schema, as_floats, conform, without_sentinel
 from jaxboost.data.sparse import as_sparse_table
 from jaxboost.native.host import require_memory
@@ -120,6 +121,9 @@ def read(X: Any, missing: Any, categorical: Any = None) -> tuple[Matrix, Schema]
             raise ValueError("a sparse matrix cannot have categorical columns")
         table = as_sparse_table(X).with_missing(sentinel, is_absent)
         return table, Schema(table.shape[1], None, sentinel, is_absent)
+    if stays_on_device(X) and not len(listed):
+        arrays.check_shape(X.shape)
+        return without_sentinel("X", X, sentinel), Schema(X.shape[1], None, sentinel, is_absent)
     names, parts = _split(X)
     is_array = isinstance(parts, np.ndarray)
     schema = Schema(parts.shape[1] if is_array else len(parts), names, sentinel, is_absent)
@@ -143,7 +147,7 @@ def read(X: Any, missing: Any, categorical: Any = None) -> tuple[Matrix, Schema]
         categories={
             at: own.categories for at, own in enumerate(columns) if own.categories is not None
         },
-        times=tuple(at for at, own in enumerate(columns) if own.is_time),
+        times={at: own.time for at, own in enumerate(columns) if own.time},
         narrow=narrow,
     )
 

@@ -1,7 +1,7 @@
 """Everything about a set of rows except their features."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +10,8 @@ from jaxtyping import Int64
 
 from jaxboost.data import arrays
 from jaxboost.data.bins import padded_size
+
+_OPTIONAL = ("sample_weight", "group", "base_margin")
 
 
 class Targets:
@@ -41,6 +43,22 @@ class Targets:
         # Among several labels per row, NaN may mean missing and inf an open interval.
         self.check_labels(np.isfinite(self.y) | (self.y.ndim > 1), "labels must be finite")
 
+    @staticmethod
+    def parts(n_rows: int, **given: Any) -> dict[str, Any]:
+        """Copies of one batch's arrays, which `joined_targets` will check in full."""
+        found = {
+            "extras": arrays.as_extras(given.get("extras"), n_rows),
+            "group": given.get("group"),
+        }
+        for name in ("y", "sample_weight", "base_margin"):
+            found[name] = (
+                None if given.get(name) is None else arrays.per_row(name, given[name], n_rows)
+            )
+        return copy.deepcopy(found)
+
+    def columns(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("y", "extras", *_OPTIONAL)}
+
     def __len__(self) -> int:
         return len(self.y)
 
@@ -54,7 +72,7 @@ class Targets:
     def subset(self, rows: ArrayLike) -> Self:
         """Some of the rows, given by their numbers or by a mask."""
         numbers, part = arrays.as_row_numbers(rows, len(self)), copy.copy(self)
-        columns = {name: getattr(self, name) for name in ("sample_weight", "group", "base_margin")}
+        columns = {name: getattr(self, name) for name in _OPTIONAL}
         chosen = {name: own[numbers] for name, own in columns.items() if own is not None}
         extras = {name: own[numbers] for name, own in self.extras.items()}
         Targets.__init__(part, self.y[numbers], len(numbers), extras=extras, **chosen)
@@ -66,6 +84,20 @@ class Targets:
         if self.sample_weight is not None:
             bad &= self.sample_weight > 0
         arrays.refuse_rows("y", self.y, bad, rule)
+
+
+def joined_targets(parts: Sequence[Mapping[str, Any]]) -> Targets:
+    def joined(name: str, columns: list[Any]) -> Any:
+        if all(own is None for own in columns):
+            return None
+        if any(own is None for own in columns):
+            raise ValueError(f"only some parts of the table have {name}")
+        return np.concatenate(columns)
+
+    names = dict.fromkeys(name for part in parts for name in part["extras"])
+    extras = {name: joined(name, [part["extras"].get(name) for part in parts]) for name in names}
+    columns = {name: joined(name, [part[name] for part in parts]) for name in ("y", *_OPTIONAL)}
+    return Targets(**columns, extras=extras)
 
 
 def _numbered(group: Any, n_rows: int) -> Int64[np.ndarray, " rows"]:

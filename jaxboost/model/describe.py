@@ -13,6 +13,7 @@ from jaxboost.data.schema import Category, Schema
 from jaxboost.objectives.names import suggestion
 from jaxboost.trees.forest import Forest, members_of
 
+_LAST_SECOND = 9e12  # that fits an int64 of microseconds
 _IMPORTANCES = ("gain", "weight", "cover", "total_gain", "total_cover")
 
 
@@ -54,7 +55,7 @@ def node_rows(forest: Forest, schema: Schema, first_tree: int = 0) -> Iterator[d
             continue
         threshold = forest.threshold[index]
         row["threshold"] = np.inf if np.isnan(threshold) else threshold
-        row["is_time"] = feature in schema.times
+        row["time"] = schema.times.get(feature)
         yield row | {
             "yes": left,
             "no": left + 1,
@@ -94,9 +95,13 @@ def question(row: dict[str, Any], most_categories: int | None = None) -> str:
         shown = list(map(_quoted, row["categories"][:most_categories]))
         hidden = len(row["categories"]) - len(shown)
         return f"{name} in {{{', '.join(shown)}{f', {hidden} more' if hidden else ''}}}"
-    if row["threshold"] == np.inf:
-        return f"{name} < inf"
-    return f"{name} < {row['threshold']!s}{' s' * row['is_time']}"
+    threshold = row["threshold"]
+    if row["time"] is None or not abs(threshold) < _LAST_SECOND:
+        return f"{name} < {threshold!s}"
+    if row["time"] == "durations":
+        return f"{name} < {threshold!s} s"
+    moment = np.datetime64(round(1e6 * float(threshold)), "us")
+    return f"{name} < {np.datetime_as_string(moment, 'auto')}"
 
 
 def dump(forest: Forest, schema: Schema) -> str:

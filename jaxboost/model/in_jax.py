@@ -1,5 +1,6 @@
 """A model's prediction as a JAX function."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -10,51 +11,63 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxboost.data import arrays
-from jaxboost.data.on_device import bin_on_device, for_device
+from jaxboost.data.on_device import DeviceCuts, bin_on_device, device_cuts, for_device
 from jaxboost.model.contents import Contents
 from jaxboost.model.link import FrozenLink
 from jaxboost.objectives.expansion import as_prediction
 from jaxboost.trees.kernels import choose_kernels
+from jaxboost.trees.kernels.layout import Kernels
 from jaxboost.trees.predict import bin_forest
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _add_rounds(kernels: Kernels, cuts: DeviceCuts, rounds: Any, X: Array, margins: Array) -> Array:
+    columns = bin_on_device(lax.stop_gradient(X), cuts)
+
+    def leaf_values(tree: Any) -> Array:
+        return tree[1][kernels.find_leaves(columns, tree[0])[: len(X)]].T
+
+    def add_round(margins: Array, trees: Any) -> tuple[Array, None]:
+        return margins + lax.map(leaf_values, trees).reshape(margins.shape), None
+
+    return lax.scan(add_round, margins, rounds)[0]
+
+
+def margins_function(contents: Contents, n_rounds: int, dtype: Any = None) -> Callable[..., Array]:
+    """A function that adds rounds to rows' margins. It compares in `dtype`, if that is given."""
+    forest, widest = contents.forest_after(n_rounds), np.dtype(jax.dtypes.canonicalize_dtype(float))
+    binned = bin_forest(forest)
+    cuts = (
+        device_cuts(binned.cuts, contents.schema, dtype)
+        if dtype
+        else for_device(binned.cuts, contents.schema, widest)
+    )
+    if cuts is None or forest.value.dtype.itemsize > widest.itemsize:
+        raise ValueError("this model needs float64; turn on JAX's x64 mode")
+    owners, rounds = forest.owners, []
+    for by_node in (binned.routes, forest.value):
+        padded = np.zeros(
+            (len(forest.sizes), forest.sizes.max(initial=1), by_node.shape[1]), by_node.dtype
+        )
+        padded[owners, np.arange(len(owners)) - forest.starts[owners]] = by_node
+        rounds.append(padded.reshape(n_rounds, contents.trees_per_round, *padded.shape[1:]))
+    return functools.partial(_add_rounds, choose_kernels(), cuts, rounds)
 
 
 def as_jax_function(
     contents: Contents, n_rounds: int, link: FrozenLink | None
 ) -> Callable[..., Array]:
-    forest, dtype = contents.forest_after(n_rounds), contents.intercept.dtype
-    binned, kernels, n_outputs = bin_forest(forest), choose_kernels(), len(contents.intercept)
-    widest = jax.dtypes.canonicalize_dtype(np.float64)
-    cuts = for_device(binned.cuts, contents.schema, np.dtype(widest))
-    if cuts is None or dtype.itemsize > np.dtype(widest).itemsize:
-        raise ValueError("this model needs float64; turn on JAX's x64 mode")
-    owners, width = forest.owners, forest.value.shape[1]
-    nodes = np.arange(len(owners)) - forest.starts[owners]
-    shape = (len(forest.sizes), forest.sizes.max(initial=1))
-    routes, values = (
-        np.zeros((*shape, binned.routes.shape[1]), np.int32),
-        np.zeros((*shape, width), dtype),
-    )
-    routes[owners, nodes], values[owners, nodes] = binned.routes, forest.value
-    per_round = contents.trees_per_round
-    rounds = [own.reshape(n_rounds, per_round, *own.shape[1:]) for own in (routes, values)]
+    add_rounds, intercept = margins_function(contents, n_rounds), contents.intercept
 
     def predict(
         X: Array, *, extras: Mapping[str, Array] | None = None, base_margin: Any = None
     ) -> Array:
         if base_margin is None and contents.needs_base_margin:
             raise ValueError("the model was trained with a base_margin, so it needs one here too")
-        columns, n_rows = bin_on_device(lax.stop_gradient(X), cuts), len(X)
-        margins = jnp.broadcast_to(contents.intercept[:, None], (n_outputs, n_rows))
+        margins = jnp.broadcast_to(intercept[:, None], (len(intercept), len(X)))
         if base_margin is not None:
-            margins += jnp.asarray(arrays.by_output(base_margin, n_outputs), dtype)
-
-        def leaf_values(tree: Any) -> Array:
-            return tree[1][kernels.find_leaves(columns, tree[0])[:n_rows]].T
-
-        def add_round(margins: Array, trees: Any) -> tuple[Array, None]:
-            return margins + lax.map(leaf_values, trees).reshape(margins.shape), None
-
-        margins = lax.scan(add_round, margins, rounds)[0]
+            margins += jnp.asarray(arrays.by_output(base_margin, len(intercept)), intercept.dtype)
+        margins = add_rounds(X, margins)
         if link is None:
             return as_prediction(margins)
         return link.in_jax(margins, extras or {}, contents.params[n_rounds])

@@ -55,12 +55,13 @@ def link_of(objective: Objective, rows: Rows) -> Link | None:
     return Link(function, hyper, {name: np.asarray(rows.extras[name])[:0].copy() for name in taken})
 
 
+def apply_link(row: Traced, margins: Array, extras: Any, hyper: Any, params: Array) -> Array:
+    return jax.vmap(lambda margin, own: row(margin, {**hyper, **own}, params))(margins, extras)
+
+
 @functools.lru_cache(maxsize=32)
 def _compiled(row: Traced) -> Callable[..., Array]:
-    def predict(row: Traced, margins: Array, extras: Any, hyper: Any, params: Array) -> Array:
-        return jax.vmap(lambda margin, own: row(margin, {**hyper, **own}, params))(margins, extras)
-
-    return jax.jit(predict, static_argnums=0)
+    return jax.jit(functools.partial(apply_link), static_argnums=0)
 
 
 class FrozenLink:
@@ -89,10 +90,10 @@ class FrozenLink:
         # An exposure that was whole in training may be fractional later, but an index may not.
         self._types = dict.fromkeys(link.extras, dtype)
         try:
-            self._row = trace(self._types)
+            self.row = trace(self._types)
         except (TypeError, ValueError):
             self._types = {name: own.dtype for name, own in link.extras.items()}
-            self._row = trace(self._types)
+            self.row = trace(self._types)
 
     def _checked(self, name: str, given: np.ndarray | None) -> np.ndarray:
         like = self.link.extras[name]
@@ -107,11 +108,14 @@ class FrozenLink:
             refuse_rows(f"extras[{name!r}]", given, given % 1 != 0, "the link needs whole numbers")
         return given.astype(self._types[name])
 
+    def checked(self, extras: Mapping[str, Any]) -> dict[str, np.ndarray]:
+        return {name: self._checked(name, extras.get(name)) for name in self.link.extras}
+
     def in_jax(self, margins: Array, extras: Mapping[str, Any], params: Any) -> Array:
         if absent := set(self._types) - set(extras):
             raise ValueError(f"the inverse link needs extras[{min(absent)!r}]")
         columns = {name: jnp.asarray(extras[name], own) for name, own in self._types.items()}
-        return _compiled(self._row)(self._row, margins.T, columns, self.link.hyper, params)
+        return _compiled(self.row)(self.row, margins.T, columns, self.link.hyper, params)
 
     def __call__(
         self,
@@ -119,8 +123,8 @@ class FrozenLink:
         extras: Mapping[str, Any],
         params: Float[np.ndarray, " params"],
     ) -> np.ndarray:
-        columns = {name: self._checked(name, extras.get(name)) for name in self.link.extras}
-        row, n_rows = self._row, margins.shape[1]
+        columns = self.checked(extras)
+        row, n_rows = self.row, margins.shape[1]
         size = next((size for size in _BATCH_SIZES if 4 * size >= n_rows), _BATCH_SIZES[-1])
         predictions = np.empty((n_rows, *row.result_shapes.shape), row.result_shapes.dtype)
         for start in range(0, n_rows, size):

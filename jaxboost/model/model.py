@@ -14,12 +14,12 @@ from jaxtyping import Array, Float, Int32
 from jaxboost.data import arrays
 from jaxboost.data.binning import host_columns
 from jaxboost.data.bins import padded_size
-from jaxboost.data.schema import Matrix
+from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.tables import read_like
 from jaxboost.model import describe, storage
 from jaxboost.model.contents import Contents, History
 from jaxboost.model.export import as_xgboost
-from jaxboost.model.in_jax import as_jax_function
+from jaxboost.model.in_jax import as_jax_function, margins_function
 from jaxboost.model.link import FrozenLink
 from jaxboost.native.host import require_memory
 from jaxboost.objectives.objective import Objective
@@ -241,6 +241,10 @@ class Model:
     ) -> HostMargins:
         """The margins after rounds first..stop, for arrays that are already validated."""
         margins = self._start(base_margin, len(features))
+        if isinstance(features, jax.Array) and first == 0 < stop and margins.dtype == np.float32:
+            # Only the margins leave the device. The features have been through `missing` already.
+            plain = self.contents._replace(schema=Schema(features.shape[1]))
+            return np.array(margins_function(plain, stop, features.dtype)(features, margins))
         if first < stop:
             routing.add_trees(self._binned_after(stop), features, margins, self._trees(first, stop))
         return margins

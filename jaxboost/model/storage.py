@@ -43,7 +43,7 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         "feature_names": schema.names,
         "absent_is_missing": schema.absent_is_missing,
         "categories": list(schema.categories.items()),
-        "times": schema.times,
+        "times": list(schema.times.items()),
         "narrow": schema.narrow,
         "memory": len(contents.memory),
         "params": jax.tree.map(
@@ -94,7 +94,7 @@ def _schema(header: dict[str, Any], missing: float) -> Schema:
         missing=missing,
         absent_is_missing=bool(header["absent_is_missing"]),
         categories={index: tuple(own) for index, own in header["categories"]},
-        times=tuple(header["times"]),
+        times=dict(header["times"]),
         narrow=tuple(header["narrow"]),
     )
 

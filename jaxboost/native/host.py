@@ -29,9 +29,11 @@ def memory_limit() -> float:
     if not hasattr(os, "sysconf"):
         return math.inf
     limit = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    container = Path("/sys/fs/cgroup/memory.max")
-    stated = container.read_text().strip() if container.exists() else ""
-    return min(limit, int(stated)) if stated.isdigit() else limit
+    files = (
+        Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
+    )
+    stated = [file.read_text().strip() for file in files if file.exists()]
+    return min([limit, *(int(own) for own in stated if own.isdigit())])
 
 
 def require_memory(n_bytes: float, what: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Real
+from jaxtyping import Array, Float, Int32, Real
 
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
@@ -21,6 +21,16 @@ Margins = Float[Array, "outputs rows"]
 Params = Float[Array, " params"]
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Shard:
+    """Which rows these are, inside `shard_map`."""
+
+    numbers: Int32[Array, " rows"]
+    axes: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    n_padded: int = dataclasses.field(metadata={"static": True})  # of all rows, on one device
+
+
 class Rows(NamedTuple):
     """What the loss sees of a data set. Padding has weight 0."""
 
@@ -31,6 +41,7 @@ class Rows(NamedTuple):
     groups: Groups | None
     total_weight: Float[Array, ""]
     row_weight: Float[Array, ""]  # what counts as one row: 1, or the mean weight if that is less
+    shard: Shard | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -189,7 +200,7 @@ def make_rows(
     row_weight = min(1, total / np.count_nonzero(weights))
     y = padded(data.y, [peer.y for peer in peers])
     return Rows._make(
-        (y, weights, extras, hyper, groups, dtype.type(total), dtype.type(row_weight))
+        (y, weights, extras, hyper, groups, dtype.type(total), dtype.type(row_weight), None)
     )
 
 

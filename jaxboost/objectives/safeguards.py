@@ -1,4 +1,4 @@
-"""What Newton steps do with a negative or vanishing Hessian."""
+"""What Newton steps do with a negative or vanishing Hessian. `least` is that of all rows."""
 
 from collections.abc import Callable
 
@@ -9,28 +9,27 @@ Hessians = Float[Array, " rows"]
 Floor = Float[Array, ""]
 
 
-def clip(h: Hessians, floor: Floor) -> Hessians:
+def clip(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
     """Treat a concave row as flat."""
     return jnp.maximum(h, floor)
 
 
-def absolute(h: Hessians, floor: Floor) -> Hessians:
+def absolute(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
     """Treat a concave row as equally convex."""
     return jnp.maximum(jnp.abs(h), floor)
 
 
-def damp(h: Hessians, floor: Floor) -> Hessians:
+def damp(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
     """Add the same amount to every row: the least that lifts them all to the floor."""
     # Shifting first keeps a floor that is tiny beside the least Hessian from being rounded away.
-    least = jnp.min(h)
     return jnp.where(least < floor, (h - least) + floor, h)
 
 
-def unguarded(h: Hessians, floor: Floor) -> Hessians:
+def unguarded(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
     return h
 
 
-SAFEGUARDS: dict[str, Callable[[Hessians, Floor], Hessians]] = {
+SAFEGUARDS: dict[str, Callable[[Hessians, Floor, Hessians], Hessians]] = {
     "clip": clip,
     "abs": absolute,
     "damp": damp,

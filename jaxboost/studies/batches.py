@@ -33,7 +33,9 @@ def affordable_members(setup: Setup) -> int:
 
 def _run_chunks(program: Program, members: Any, bins: Any, watched_columns: Any) -> Any:
     def one(carried: Any, order: Any, rows: Any, watched_rows: Any) -> Any:
-        watched = tuple(map(Watched, watched_columns, watched_rows))
+        watched = tuple(
+            Watched(own, *rest) for own, rest in zip(watched_columns, watched_rows, strict=True)
+        )
         return run_chunk(program, carried, order, rows, bins, watched)
 
     done, carried, records = jax.vmap(one)(*jax.tree.map(lambda *own: jnp.stack(own), *members))
@@ -50,7 +52,7 @@ def advance_together(fits: Sequence[Fit], size: int) -> list[ArithmeticError | N
     Idle copies fill the batch up to `size`, so that it compiles once.
     """
     members: list[Any] = [
-        (fit.carried, fit.order(), fit.setup.rows, [own.rows for own in fit.setup.watched])
+        (fit.carried, fit.order(), fit.setup.rows, [own[1:] for own in fit.setup.watched])
         for fit in fits
     ]
     carried, order, *rows = members[0]

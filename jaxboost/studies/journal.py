@@ -4,46 +4,14 @@ Results of another loss, other data or other parameters have other keys. They ar
 lost, and a grid can be widened without running any member twice.
 """
 
-import dataclasses
-import hashlib
 import io
 import os
 import sqlite3
 import threading
-from collections.abc import Iterator, Mapping
-from types import ModuleType
+from collections.abc import Mapping
 from typing import Any
 
-import jax
 import numpy as np
-
-from jaxboost.objectives.tracing import Traced
-
-
-def _pieces(value: Any) -> Iterator[Any]:
-    yield type(value).__name__.encode()
-    if isinstance(value, jax.Array | np.ndarray):
-        yield f"{value.dtype}{value.shape}".encode()
-        yield np.ascontiguousarray(value).ravel().view(np.uint8)
-    elif isinstance(value, Traced | ModuleType):
-        yield getattr(value, "digest", "").encode()
-    elif isinstance(value, Mapping):
-        yield from _pieces(sorted(value.items(), key=lambda item: item[0]))
-    elif dataclasses.is_dataclass(value):
-        yield from _pieces(vars(value))
-    elif isinstance(value, tuple | list):
-        for item in (len(value), *value):
-            yield from _pieces(item)
-    else:
-        yield repr(value).encode()
-
-
-def fingerprint(*values: Any) -> str:
-    """A digest of nested arrays and frozen functions, which is the same in every process."""
-    digest = hashlib.sha256()
-    for piece in _pieces(values):
-        digest.update(piece)
-    return digest.hexdigest()
 
 
 class Journal:

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxboost.boosting import start
 from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.evaluation import Scorer
+from jaxboost.boosting.fingerprint import fingerprint, of_params, of_setup
 from jaxboost.boosting.job import Job, make_job, names_taken_by
-from jaxboost.boosting.metrics import LOSS, Metric
-from jaxboost.boosting.params import Params, settings_of
+from jaxboost.boosting.metrics import Metric
+from jaxboost.boosting.params import Params
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.setup import Setup, bind, set_up
 from jaxboost.data.dataset import Dataset
@@ -23,13 +23,10 @@ from jaxboost.model.model import Model
 from jaxboost.objectives.expansion import as_prediction
 from jaxboost.objectives.objective import GROUP
 from jaxboost.studies.folds import Split
-from jaxboost.studies.journal import fingerprint
 from jaxboost.studies.settings import Setting
 
 HostMargins = Float[np.ndarray, "outputs rows"]
 Judge = Callable[[HostMargins, np.ndarray], float]  # of margins and the loss's parameters
-
-_FINGERPRINTED_ROUNDS = 1 << 20
 
 
 class Member(NamedTuple):
@@ -111,28 +108,12 @@ class Bench:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        setup, job, first = self.setup, self.setup.job, self.setup.first
-        # A metric is any Python function, so it is known by its score of fixed, random margins.
-        probes = [job.watched != LOSS and job.metrics[job.watched].maximize]
-        for name, scorer in setup.scorers.items():
-            margins = start.constant_margins(first.intercept, job.eval_sets[name])
-            noise = np.random.default_rng(0).uniform(0, 0.5, margins.shape).astype(margins.dtype)
-            with np.errstate(all="ignore"):
-                probes.append(scorer(margins + noise, first.params[0]))  # type: ignore[arg-type]
-        method = dataclasses.replace(setup.program.method, depth_limit=0)
-        sets = [
-            (own.bins, own.cuts, own.base_margin, len(own))
-            for own in (job.data, *self.held_out.values())
-        ]
-        begins = (first.intercept, first.params, first.memory, job.params.momentum != 0)
-        return fingerprint(method, setup.rows, setup.watched, begins, sets, probes)
+        held_out = [(own.bins.columns, own.base_margin, len(own)) for own in self.held_out.values()]
+        return fingerprint(of_setup(self.setup), held_out)
 
     def key(self, params: Params) -> str:
         """Of the results file."""
-        n_rounds = min(params.n_estimators, _FINGERPRINTED_ROUNDS)
-        settings = settings_of(params, self.setup.job.dtype, range(n_rounds), n_rounds)
-        limits = (int(params.n_estimators), int(params.early_stopping_rounds or 0))
-        return fingerprint(self._fingerprint, settings, limits)
+        return fingerprint(self._fingerprint, of_params(params, self.setup.job.dtype))
 
 
 class Fold:
@@ -146,6 +127,7 @@ class Fold:
         self._locks: dict[Hashable, threading.Lock] = {}
 
     def _once(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        key = key, jax.default_device.value  # each device has copies of its own
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._made:
                 self._made[key] = make()

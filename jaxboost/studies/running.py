@@ -1,7 +1,6 @@
 """Running every member of a study: one per core on a CPU, and in batches elsewhere."""
 
 import contextlib
-import functools
 import itertools
 import threading
 import time
@@ -37,7 +36,9 @@ class _Run:
 
     def __init__(self, study: Study, journal: Journal | None) -> None:
         self.study, self.journal, self.options = study, journal, study.options
-        self.is_batched = self.options.batch_size is not None or not on_cpu()
+        self.devices = list(self.options.devices or [jax.default_device.value])
+        with jax.default_device(self.devices[0]):
+            self.is_batched = self.options.batch_size is not None or not on_cpu()
         self.outcomes: dict[Member, Outcome] = {}
         self.tasks, self.lock, self.stop = self._tasks(), threading.Lock(), threading.Event()
 
@@ -53,16 +54,21 @@ class _Run:
         for split in range(len(study.splits)):
             fold = study.fold(split)
             members = [Member(index, split, seed) for index in order for seed in study.seeds]
-            yield from [(fold, members)] if self.is_batched else ((fold, [own]) for own in members)
+            n_tasks = len(self.devices) if self.is_batched else len(members)
+            shares = (members[first::n_tasks] for first in range(n_tasks))
+            yield from ((fold, share) for share in shares if share)
 
     def all_members(self) -> dict[Member, Outcome]:
         study = self.study
         total = len(study.settings) * len(study.splits) * len(study.seeds)
-        n_threads = min(self.options.n_jobs or (1 if self.is_batched else core_count()), total)
-        work = functools.partial(self._work, jax.default_device.value, jax.enable_x64.value)
+        usual = len(self.devices) if self.is_batched or self.options.devices else core_count()
+        n_threads, devices = min(self.options.n_jobs or usual, total), itertools.cycle(self.devices)
         bar = ProgressBar(total, self.options.verbose, "fit")
         with team.shared_by(n_threads), ThreadPoolExecutor(n_threads) as pool:
-            workers = [pool.submit(work) for _ in range(n_threads)]
+            workers = [
+                pool.submit(self._work, next(devices), jax.enable_x64.value)
+                for _ in range(n_threads)
+            ]
             try:
                 while True:
                     ended, going = wait(workers, _SECONDS_PER_LOOK, FIRST_EXCEPTION)

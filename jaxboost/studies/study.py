@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxboost.boosting.inputs import DATASET_OPTIONS, ROW_DATA, training_set
@@ -29,9 +30,14 @@ class Options:
     results: Any = None
     n_jobs: int | None = None
     batch_size: int | None = None
+    devices: Sequence[Any] | None = None
     verbose: bool | None = None
 
     def __post_init__(self) -> None:
+        if self.devices is not None and not (
+            len(self.devices) and all(isinstance(own, jax.Device) for own in self.devices)
+        ):
+            raise TypeError("devices must be a list such as jax.local_devices()")
         for name in ("n_jobs", "batch_size"):
             value = getattr(self, name)
             if value is not None and (not isinstance(value, int | np.integer) or value < 1):

@@ -178,7 +178,9 @@ def grow(
         return lax.pmax(condition, axis_names) if axis_names else condition
 
     tile = kernels.tile_size(bins, len(channels), depth_limit)
-    capacity = Capacity(node_capacity(depth_limit, bins.n_rows), tile, 2 * tile * depth_limit)
+    capacity = Capacity(
+        node_capacity(depth_limit, kernels.n_shards * bins.n_rows), tile, 2 * tile * depth_limit
+    )
     workspace, sides = kernels.open_root(bins, channels, criterion.ordering(), sampled, capacity)
     root_sums = sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
     n_words = SET_WORDS * bins.has_categories
@@ -192,21 +194,25 @@ def grow(
     plan = plan.at[0, LEFT].set(-1).at[0, POSITION].set(0)
     stack = jnp.zeros((capacity.slots, plan.shape[1]), jnp.int32)
 
-    def advance(growth: _Growth) -> _Growth:
-        growth = _pop(
-            bins, max_depth, _search(kernels, bins, criterion, features, max_depth, growth)
-        )
+    def search(growth: _Growth) -> _Growth:
+        return _pop(bins, max_depth, _search(kernels, bins, criterion, features, max_depth, growth))
+
+    def split(growth: _Growth) -> _Growth:
         workspace, sides = kernels.split_nodes(bins, growth.workspace, growth.sides, growth.plan)
         return growth._replace(workspace=workspace, sides=sides)
+
+    def goes_on(growth: _Growth) -> Bool[Array, ""]:
+        return for_any_tree(growth.plan[0, LEFT] >= -1)
 
     start = _Growth(tree, jnp.int32(1), stack, jnp.int32(0), plan, workspace, sides)
 
     def finish() -> Structure:
-        return lax.while_loop(
-            lambda growth: for_any_tree(growth.plan[0, LEFT] >= -1), advance, start
-        ).tree
+        # The first way compiles the search once. The second never splits by an empty plan.
+        if kernels.cost_follows_plan:
+            return lax.while_loop(goes_on, lambda own: split(search(own)), start).tree
+        return lax.while_loop(goes_on, lambda own: search(split(own)), search(start)).tree
 
-    if sides.sums.size > _MOST_SERIAL_SUMS:
+    if sides.sums.size > _MOST_SERIAL_SUMS or not kernels.cost_follows_plan:
         return finish()
     # On a CPU, XLA would wake its threads to score a few microseconds' worth of candidates. Inside
     # a conditional it does not.

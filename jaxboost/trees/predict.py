@@ -112,6 +112,7 @@ def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: i
     if isinstance(X, SparseTable) and len(X) * X.shape[1] <= _MOST_CELLS_FILLED_IN:
         X = X.as_array()
     is_sparse = isinstance(X, SparseTable)
+    X = X if is_sparse else np.asarray(X)
     of_kind: Any = _sparse_batches if is_sparse else _dense_batches
     run = functools.partial(of_kind, forest, X, work)
     if len(X) <= BLOCK:

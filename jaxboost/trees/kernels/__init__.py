@@ -9,8 +9,9 @@ from typing import cast
 import jax
 import numpy as np
 
-from jaxboost.trees.kernels import portable
 from jaxboost.trees.kernels.layout import Kernels
+from jaxboost.trees.kernels.portable import Portable
+from jaxboost.trees.kernels.portable.formulations import FORMULATIONS
 
 
 @functools.cache
@@ -30,17 +31,31 @@ def _cpu_kernels() -> Kernels:
         RuntimeWarning,
         stacklevel=2,
     )
-    return portable
+    return Portable()
+
+
+def _platform() -> str:
+    device = jax.default_device.value or jax.default_backend()
+    return str(getattr(device, "platform", device))
 
 
 def on_cpu() -> bool:
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
+    return _platform() == "cpu"
+
+
+def _requested() -> str | None:
+    requested, known = os.environ.get("JAXBOOST_KERNELS") or "auto", ("auto", *FORMULATIONS)
+    if requested not in known:
+        raise ValueError(f"JAXBOOST_KERNELS must be one of {known}, not {requested!r}")
+    return None if requested == "auto" else requested
+
+
+def formulation_for(platform: str) -> str:
+    return _requested() or {"cpu": "portable", "tpu": "tpu"}.get(platform, "gpu")
 
 
 def choose_kernels() -> Kernels:
-    """The kernels for JAX's default device, or the portable ones if `JAXBOOST_KERNELS` says so."""
-    requested = os.environ.get("JAXBOOST_KERNELS") or "auto"
-    if requested not in ("auto", "portable"):
-        raise ValueError(f"JAXBOOST_KERNELS must be 'auto' or 'portable', not {requested!r}")
-    return _cpu_kernels() if requested == "auto" and on_cpu() else portable
+    """The kernels for JAX's default device, unless `JAXBOOST_KERNELS` names others."""
+    if on_cpu() and _requested() is None:
+        return _cpu_kernels()
+    return Portable(formulation_for(_platform()))

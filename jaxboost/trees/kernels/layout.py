@@ -64,6 +64,14 @@ class Choice(NamedTuple):
 class Kernels(Protocol):
     """What a platform provides. Sums are exact, so every platform gives the same numbers."""
 
+    @property
+    def n_shards(self) -> int:
+        """Over how many devices the rows are spread."""
+
+    @property
+    def cost_follows_plan(self) -> bool:
+        """Whether splitting nodes visits only their own rows."""
+
     def tile_size(self, bins: Bins, n_channels: int, max_depth: int) -> int:
         """How many nodes to split at once."""
 

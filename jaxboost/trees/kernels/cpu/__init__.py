@@ -16,6 +16,8 @@ from jaxboost.native.team import thread_count
 from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves
 from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Ordering, Plan, Routes, Sides
 
+n_shards, cost_follows_plan = 1, True
+
 _CELLS_PER_TILE = 2048
 _MOST_CELLS_TOGETHER = 1 << 21
 _MOST_ROWS_TOGETHER = 1 << 22

@@ -114,8 +114,8 @@ def sum_by_leaf(frame: int) -> int:
                 for part in range(parts):
                     for copy in range(copies):
                         total += partial_sums[part, copy, node, lane]
-                exact = np.float64(total) * scales[1, 2 * plane + lane]
-                sums[0, channel, node] = exact
-                sums[1, channel, node] = exact - sums[0, channel, node]
+                rounded, unit = np.float32(total), scales[1, 2 * plane + lane]
+                sums[0, channel, node] = rounded * unit
+                sums[1, channel, node] = np.float32(total - np.int64(rounded)) * unit
     team.dismiss()
     return 0

@@ -1,0 +1,68 @@
+"""A table that arrives in batches, and is kept in files."""
+
+import os
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxboost.data import sketch, tables
+from jaxboost.data.cuts import Cuts
+from jaxboost.data.schema import Schema, conform
+from jaxboost.data.targets import Targets, joined_targets
+
+Folder = str | os.PathLike[str] | None
+
+_ROW_DATA = ("y", "sample_weight", "extras", "group", "base_margin")
+
+
+def mapped_zeros(folder: Folder, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    """In a file with no name, which goes when the array does, however the process ends."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        if hasattr(os, "posix_fallocate"):
+            # A full disk is then an error here, and not a signal when a page is first written.
+            os.posix_fallocate(file.fileno(), 0, int(np.prod(shape)) * np.dtype(dtype).itemsize)
+        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
+
+
+def _as_columns(batch: Any) -> dict[str, Any]:
+    if isinstance(batch, tuple | list) and len(batch) == 2:
+        return {"X": batch[0], "y": batch[1]}
+    if not isinstance(batch, Mapping) or not {"X", "y"} <= set(batch) <= {"X", *_ROW_DATA}:
+        raise TypeError(f"it must be a pair (X, y), or a dict of X and some of {_ROW_DATA}")
+    return dict(batch)
+
+
+def spool(
+    batches: Iterable[Any], folder: Folder, max_bin: int, missing: Any, categorical: Sequence[Any]
+) -> tuple[np.ndarray, Schema, Cuts, Targets]:
+    """Go through the batches once. Their kinds and categories are known only at the end."""
+    schemas: list[Schema] = []
+    row_data: list[dict[str, Any]] = []
+
+    def summaries(file: Any) -> Iterator[sketch.Summary]:
+        for number, batch in enumerate(batches):
+            try:
+                columns = _as_columns(batch)
+                if hasattr(columns["X"], "tocsr"):
+                    raise TypeError("sparse batches are not supported; stack them in one matrix")
+                X, schema = tables.read(columns.pop("X"), missing, categorical)
+                if not len(X):
+                    continue
+                row_data.append(Targets.parts(len(X), **columns))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"in batch {number}: {error}") from error
+            schemas.append(schema)
+            np.save(file, dense := np.asarray(X))
+            yield sketch.summarise(dense, schema, row_data[-1]["sample_weight"], max_bin)
+
+    with tempfile.TemporaryFile(dir=folder) as file:
+        schema, cuts = sketch.settle(sketch.combine(summaries(file), max_bin), max_bin)
+        targets, start = joined_targets(row_data), 0
+        X = mapped_zeros(folder, (len(targets), schema.n_features), cuts.values.dtype)
+        file.seek(0)
+        for own in schemas:
+            part = conform(np.load(file), own, schema, is_training=True)
+            X[start : start + len(part)], start = part, start + len(part)
+    return X, schema, cuts, targets
