@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from importlib.metadata import version
 from statistics import median
+from typing import Any
 
-from benchmarks import batches, measure, sweeps, tables
+from benchmarks import batches, measure, sweeps, tables, variants
 from benchmarks.cases import Case
 from benchmarks.measure import Figures, in_own_process
 from experiments import datasets
@@ -29,7 +30,7 @@ def _runnable(cases: Iterable[Case]) -> Iterator[Case]:
 
 def _medians(
     case: Case,
-    libraries: Iterable[str],
+    libraries: Iterable[Any],
     passes: int,
     run: Callable[..., Figures] = measure.fit_and_predict,
 ) -> list[Figures]:
@@ -138,6 +139,26 @@ def serving(passes: int) -> None:
             print_row(case.name, job, times, f"**{theirs[job] / ours[job]:.1f}x**")
 
 
+def family(passes: int) -> None:
+    print_header("Variant", "Peer", "Data", "Fit, s", "Speed-up", "Test loss")
+    for name, variant in variants.VARIANTS.items():
+        for case in variant.cases:
+            ours, theirs = _medians(
+                case, [[name, "jaxboost"], [name, variant.peer]], passes, variants.fit
+            )
+            figures = (
+                f"{ours['fit']:.3g} / {theirs['fit']:.3g}",
+                f"**{theirs['fit'] / ours['fit']:.2f}x**",
+            )
+            print_row(
+                name,
+                variant.peer,
+                case.name,
+                *figures,
+                f"{ours['loss']:.4f} / {theirs['loss']:.4f}",
+            )
+
+
 def sweep(passes: int) -> None:
     print_header("Data", "Run by", "Seconds", "Trees", "Best mean score", "Speed-up")
     ways = (*sweeps.XGBOOST_WAYS, "auto", "newton")
@@ -168,6 +189,7 @@ SUITES = {
         strategies,
         frames,
         serving,
+        family,
         sweep,
         startup,
         memory,

@@ -29,38 +29,37 @@ def objective_for(n_classes: int) -> Any:
     )
 
 
-def jaxboost(case: Case, data: Split) -> Predictor:
+def jaxboost(case: Case, data: Split, **more: Any) -> Predictor:
     import jaxboost as jb
 
-    objective = objective_for(data.n_classes)
-    return jb.train(
-        objective,
-        data.X,
-        data.y,
-        n_estimators=case.rounds,
-        max_depth=case.depth,
-        learning_rate=RATE,
-        verbose=False,
-    ).predict
+    params = {"n_estimators": case.rounds, "learning_rate": RATE, "verbose": False}
+    params |= {} if more.get("booster") == "gblinear" else {"max_depth": case.depth}
+    return jb.train(objective_for(data.n_classes), data.X, data.y, **params | more).predict
 
 
-def xgboost(case: Case, data: Split) -> Predictor:
+def xgboost(case: Case, data: Split, **more: Any) -> Predictor:
     import xgboost as xgb
 
     params = {
         "tree_method": "hist",
-        "eta": RATE,
+        "learning_rate": RATE,
         "max_depth": case.depth,
         "objective": "binary:logistic",
     }
     if data.n_classes > 2:
         params |= {"objective": "multi:softprob", "num_class": data.n_classes}
+    params |= more
+    if params.get("booster") == "gblinear":
+        del params["tree_method"], params["max_depth"]
+        linear = xgb.train(params, xgb.DMatrix(data.X, data.y), case.rounds)
+        return lambda X: linear.predict(xgb.DMatrix(X))
+    matrix = xgb.QuantileDMatrix if params["tree_method"] == "hist" else xgb.DMatrix
     return xgb.train(
-        params, xgb.QuantileDMatrix(data.X, data.y, enable_categorical=True), case.rounds
+        params, matrix(data.X, data.y, enable_categorical=True), case.rounds
     ).inplace_predict
 
 
-def lightgbm(case: Case, data: Split) -> Predictor:
+def lightgbm(case: Case, data: Split, **more: Any) -> Predictor:
     import lightgbm as lgb
 
     params = {
@@ -75,7 +74,7 @@ def lightgbm(case: Case, data: Split) -> Predictor:
     }
     if data.n_classes > 2:
         params |= {"objective": "multiclass", "num_class": data.n_classes}
-    return lgb.train(params, lgb.Dataset(data.X, data.y), case.rounds).predict
+    return lgb.train(params | more, lgb.Dataset(data.X, data.y), case.rounds).predict
 
 
 def log_loss(probabilities: np.ndarray, y: np.ndarray) -> float:

@@ -25,7 +25,7 @@ def in_own_process(
     *arguments: Any,
     env: Mapping[str, str] | None = None,
 ) -> Figures:
-    call = [measure.__module__, measure.__name__, case, *arguments]
+    call = [sys.modules[measure.__module__].__spec__.name, measure.__name__, case, *arguments]
     command = [sys.executable, "-m", __name__, json.dumps(call)]
     done = subprocess.run(
         command, stdout=subprocess.PIPE, check=True, env={**os.environ, **(env or {})}

@@ -14,6 +14,7 @@ from jaxboost.objectives.derivatives import derivatives
 from jaxboost.objectives.objective import Objective
 from jaxboost.studies.ablate import ablate
 from jaxboost.studies.ablation import Ablation
+from jaxboost.studies.cart import Cart, cart
 from jaxboost.studies.sweep import Sweep, sweep
 from jaxboost.tools.adapter import Adapter
 from jaxboost.tools.check import check
@@ -22,6 +23,7 @@ from jaxboost.tools.report import Report
 __all__ = [
     "Ablation",
     "Adapter",
+    "Cart",
     "Dataset",
     "Metric",
     "Model",
@@ -31,6 +33,7 @@ __all__ = [
     "Sums",
     "Sweep",
     "ablate",
+    "cart",
     "check",
     "derivatives",
     "functional",

@@ -208,8 +208,10 @@ def test_subsample_and_seed():
 
 
 def test_column_samples_are_nested_and_fair():
+    bins = jb.Dataset(np.eye(20), np.ones(20)).bins
+
     def draw(seed):
-        allowed = sampling.sample_features(seed, jnp.array([0.5, 0.6, 0.34]), 20)
+        allowed = sampling.sample_features(seed, jnp.array([0.5, 0.6, 0.34]), bins)
         return jnp.stack([allowed(jnp.arange(64, 128), depth) for depth in range(12)])
 
     masks = np.asarray(jax.jit(jax.vmap(draw))(jnp.arange(200, dtype=jnp.uint32)))
@@ -300,7 +302,7 @@ def test_progress_bar(verbose, is_terminal, monkeypatch):
         ({"max_depth": 2.5}, "max_depth must be an integer"),
         ({"subsample": 0}, "subsample must be a number above 0"),
         ({"learning_rate": np.nan}, "learning_rate must be"),
-        ({"max_bin": 1000}, "max_bin"),
+        ({"max_bin": 100_000}, "max_bin"),
         ({"safeguard": "abs"}, "no effect with update='auto'"),
         (
             {"update": "newton", "safeguard": "none", "hessian_floor": 1},

@@ -12,11 +12,10 @@ from jaxboost.boosting.evaluation import DeviceMetrics
 from jaxboost.boosting.method import Method
 from jaxboost.boosting.metrics import LOSS
 from jaxboost.boosting.params import Settings
-from jaxboost.boosting.problem import Margins, Problem, map_first_axis
-from jaxboost.boosting.step import Position, Round, State, step
-from jaxboost.data.bins import Bins, Columns
+from jaxboost.boosting.position import Position
+from jaxboost.boosting.problem import Margins, Problem
+from jaxboost.boosting.step import Round, State, follow, step
 from jaxboost.objectives.bound import FrozenLoss, Rows
-from jaxboost.trees.grow import node_capacity
 from jaxboost.trees.kernels.portable import on_one_device
 
 MAX_ROUNDS = 128
@@ -49,7 +48,7 @@ class Order(NamedTuple):
 class Watched(NamedTuple):
     """An evaluation set on the device."""
 
-    columns: Columns
+    columns: Any
     rows: Rows
     metric_columns: Any
 
@@ -70,12 +69,10 @@ class _Loop(NamedTuple):
     best: Float[Array, ""]
 
 
-def _capacity(method: Method, state: State, kept: tuple[Margins, ...]) -> int:
-    n_outputs, n_rows = state.position.margins.shape
-    by_nodes = _MAX_NODES // (n_outputs * node_capacity(method.depth_limit, n_rows))
-    return max(
-        1, min(MAX_ROUNDS, by_nodes, _MAX_KEPT_MARGINS // (1 + sum(own.size for own in kept)))
-    )
+def _capacity(record: Records) -> int:
+    by_nodes = _MAX_NODES // record.made.values.size
+    by_margins = _MAX_KEPT_MARGINS // (1 + sum(own.size for own in record.watched_margins))
+    return max(1, min(MAX_ROUNDS, by_nodes, by_margins))
 
 
 def run_chunk(
@@ -83,20 +80,19 @@ def run_chunk(
     carried: Carried,
     order: Order,
     rows: Rows,
-    bins: Bins,
+    bins: Any,
     watched: tuple[Watched, ...],
 ) -> tuple[Int32[Array, ""], Carried, Records]:
     """Run the order, stopping early when the records are full or after a round that fails."""
     method = program.method
 
-    def follow(data: Watched, position: Position, made: Round) -> Position:
-        find = functools.partial(method.kernels.find_leaves, data.columns)
-        return position.after(made.momentum, made.values, map_first_axis(find, made.trees.routes))
-
     @jax.jit  # so that it is traced once, both for its shapes and for the loop
     def one_round(carried: Carried) -> tuple[Carried, Records]:
         state, made = step(method, order.settings, bins, rows, carried[0])
-        positions = tuple(follow(*own, made) for own in zip(watched, carried[1], strict=True))
+        positions = tuple(
+            follow(method.kernels, data.columns, position, made, state.past)
+            for data, position in zip(watched, carried[1], strict=True)
+        )
         margins = tuple(position.margins for position in positions)
         scores = []
         for loss, data, own in zip(program.watched_losses, watched, margins, strict=True):
@@ -108,7 +104,7 @@ def run_chunk(
         return (state, positions), Records(made, tuple(scores), kept)
 
     shapes = one_round.eval_shape(carried)[1]
-    capacity = _capacity(method, carried[0], shapes.watched_margins)
+    capacity = _capacity(shapes)
 
     def running(loop: _Loop) -> Bool[Array, ""]:
         return (loop.done < jnp.minimum(order.n_rounds, capacity)) & (loop.rounds_left > 0)

@@ -51,11 +51,21 @@ def of_setup(setup: Setup) -> str:
         noise = np.random.default_rng(0).uniform(0, 0.5, margins.shape).astype(margins.dtype)
         with np.errstate(all="ignore"):
             probes.append(scorer(margins + noise, first.params[0]))
-    method = vars(setup.program.method) | {"depth_limit": None, "kernels": None}
+    method = vars(setup.program.method) | {
+        "limits": setup.program.method.limits[1:],
+        "kernels": None,
+    }
     watched = job.watched, job.watched != LOSS and job.metrics[job.watched].maximize
     offsets = [own.base_margin for own in (job.data, *job.eval_sets.values())]
-    begins = (first.forest, first.intercept, first.params, first.memory, job.params.momentum != 0)
-    data = (job.data.bins.columns, job.data.cuts, first.schema, setup.rows, setup.watched, offsets)
+    begins = (
+        first.forest,
+        first.weights,
+        first.intercept,
+        first.params,
+        first.memory,
+        job.params.momentum != 0,
+    )
+    data = (setup.features.columns, job.data.cuts, first.schema, setup.rows, setup.watched, offsets)
     return fingerprint(method, data, begins, list(setup.scorers), watched, probes)
 
 

@@ -10,15 +10,16 @@ from jaxtyping import Array, Int32
 
 from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records
 from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.boosting.features import size_of
 from jaxboost.boosting.inputs import TRAIN, UPDATE
 from jaxboost.boosting.metrics import LOSS
 from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, Scores, should_stop
+from jaxboost.boosting.origin import addition
 from jaxboost.boosting.params import Params, settings_of
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.setup import Setup
 from jaxboost.model.contents import Addition, Contents, History, extended
 from jaxboost.model.model import Model
-from jaxboost.trees.forest import pack
 
 _SECONDS_PER_CHUNK = 0.3  # Ctrl-C and the progress bar wait for the end of a chunk
 _FIRST_CHUNK_WORK = 3e8  # rows x features x outputs x levels; about that long on a CPU
@@ -44,8 +45,9 @@ class Fit:
             self.stopping = EarlyStopping(maximize, params.early_stopping_rounds)
         self._batches: list[_Batch] = []
         work = (
-            (job.data.bins.n_entries + job.data.bins.n_cells)
+            size_of(setup.features)
             * len(setup.first.intercept)
+            * params.num_parallel_tree
             * params.max_depth
         )
         self._affordable = _FIRST_CHUNK_WORK / work if setup.devices.is_timed else _UNTIMED_ROUNDS
@@ -90,9 +92,11 @@ class Fit:
         self.carried, count = carried, int(done)
         records = jax.tree.map(lambda record: np.asarray(record)[:count], records)
         self._raise_unless_finite(records)
-        made, history = records.made, self._history(records)
-        forest = pack(made.trees, made.values, made.covers, self.setup.job.data.cuts)
-        rounds = Addition(forest, history, np.array(made.params), np.array(made.momentum))
+        history, first = self._history(records), self.setup.first
+        is_exact = self.setup.program.method.is_exact
+        rounds = addition(
+            records.made, history, first, self.setup.job.data.cuts, is_exact, self.n_rounds
+        )
         self._batches.append(_Batch(rounds, tuple(map(np.array, carried[0].memory))))
         self._count(count, history)
         progress = self.setup.first.n_rounds + self.n_rounds - 1

@@ -11,18 +11,20 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Int32
 
-from jaxboost.boosting.leaves import Leaves, Sample, Values, in_sample
+from jaxboost.boosting.leaves import Leaves, Monotony, Sample, Values, in_sample
 from jaxboost.boosting.method import Method
 from jaxboost.boosting.params import Settings
 from jaxboost.boosting.problem import Problem, diagonal, map_first_axis
 from jaxboost.boosting.sampling import Key, fold_in, sample_features
 from jaxboost.boosting.tangents import with_derivative
-from jaxboost.boosting.updates import Target
+from jaxboost.boosting.updates import LEAST_GAIN, Target
 from jaxboost.data.bins import Bins
 from jaxboost.trees import gain
 from jaxboost.trees.gain import Criterion, Penalties
-from jaxboost.trees.grow import Structure, grow
-from jaxboost.trees.kernels.layout import LEFT
+from jaxboost.trees.grow import grow
+from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT
+from jaxboost.trees.search import Rules
+from jaxboost.trees.structure import Structure, pruned
 
 GROWN = "grown"  # names the trees to `jax.checkpoint`
 
@@ -64,18 +66,21 @@ def _grow_tree(
         channels = jnp.pad(channels, ((0, 1), (0, 0)), constant_values=1)
     narrow = Penalties(*(penalty.astype(jnp.float32) for penalty in target.penalties))
     is_full = target.split_curvature.ndim == 3
-    criterion = Criterion(narrow, is_full, method.counts_rows, method.criterion)
-    tree = grow(
-        method.kernels,
-        bins,
-        channels.astype(jnp.float32),
-        sample.astype(bool),
-        sample_features(key, settings.colsample, bins),
-        criterion,
-        settings.max_depth,
-        method.depth_limit,
-        axis_names,
+    # Exact search, as in XGBoost, applies γ once the tree is grown.
+    in_growth = (
+        narrow._replace(min_gain=jnp.minimum(narrow.min_gain, LEAST_GAIN))
+        if method.is_exact
+        else narrow
     )
+    criterion = Criterion(in_growth, is_full, method.counts_rows, method.criterion)
+    features, eps = (
+        sample_features(key, settings.colsample, bins),
+        settings.sketch_eps.astype(jnp.float32),
+    )
+    rules = Rules(criterion, features, method.constraints, settings.max_depth, method.proposal, eps)
+    rows = (channels.astype(jnp.float32), sample.astype(bool))
+    tree = grow(method.kernels, bins, *rows, rules, method.limits, axis_names)
+    tree = pruned(tree, narrow.min_gain[0]) if method.is_exact else tree
     return Grown(
         tree, criterion.cover(tree.sums.T), method.kernels.find_leaves(bins.columns, tree.routes)
     )
@@ -143,6 +148,8 @@ def _tree_steps(
     solver, is_leaf = Criterion(penalties, curvature.ndim == 3, False), tree.routes[:, LEFT] == 0
     if method.solver is None:
         steps = solver.value(sums)
+        if tree.bounds is not None and target.leaf_curvature is None:
+            steps = jnp.clip(steps, *tree.bounds.T[:, None].astype(steps.dtype))
     else:
         count = sum_rows(problem, sample > 0, grown.leaves, jnp.ones_like(g[0]))
         is_leaf &= count > 0
@@ -170,3 +177,8 @@ def leaf_steps(
     else:
         steps, gradients = one(*jax.tree.map(lambda own: own[0], trees))
     return steps.reshape(-1, steps.shape[-1]), gradients.reshape(-1, steps.shape[-1])
+
+
+def monotony_of(method: Method, bins: Bins, routes: Array, covers: Array) -> Monotony:
+    directions = method.constraints.of_splits(bins, routes[..., FEATURE], routes[..., BIN])
+    return Monotony(routes, covers, directions, method.limits.depth)

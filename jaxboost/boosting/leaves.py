@@ -1,8 +1,10 @@
 """Trying a round's leaf values against the true loss."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32, Shaped
@@ -10,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int32, Shaped
 from jaxboost.boosting.line_search import best_multiples
 from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis, not_before
 from jaxboost.boosting.tangents import held_fixed, quotient, with_derivative
+from jaxboost.trees.constraints import made_monotone
 from jaxboost.trees.gain import Penalties
 
 Values = Float[Array, "outputs nodes"]
@@ -42,6 +45,19 @@ def materialised(values: Values) -> Values:
     return with_derivative(lambda own: jnp.where(own == 0, 0, own), lambda _, own: own, values)
 
 
+class Monotony(NamedTuple):
+    """What it takes to make any values of a round's leaves obey the monotone constraints."""
+
+    routes: Int32[Array, "trees nodes columns"]
+    covers: Float[Array, "trees nodes"]
+    directions: Int32[Array, "trees nodes"]
+    depth: int
+
+    def __call__(self, values: Values) -> Values:
+        one_tree = functools.partial(made_monotone, depth=self.depth)
+        return jax.vmap(one_tree)(values, self.routes, self.covers, self.directions)
+
+
 class Proposal(NamedTuple):
     """A round's trees, with the steps that minimise the quadratic model of the loss."""
 
@@ -53,6 +69,10 @@ class Proposal(NamedTuple):
     gradients: Values
     penalties: Penalties
     has_drifted: bool  # whether the loss has changed since the end of the last round
+    monotony: Monotony | None
+
+    def constrained(self, values: Values) -> Values:
+        return values if self.monotony is None else self.monotony(values)
 
     def losses_after(self, values: Values) -> PerRow:
         return self.problem.losses(moved(self.margins, values, self.leaves))
@@ -134,7 +154,8 @@ def halve_harmful(
     """Halve the leaves that would raise the loss until the round lowers it; at last, drop them.
 
     No leaf is examined if the total falls by `enough` of what the gradients promise. Where a row's
-    change cannot be pinned on one leaf, all leaves stand or fall together.
+    change cannot be pinned on one leaf, or halving one could break a monotone constraint, all
+    leaves stand or fall together.
     """
 
     def at_same_fractions(found: Verified, proposal: Proposal, values: Values, *_: Any) -> Verified:
@@ -149,7 +170,7 @@ def _halve(
     proposal: Proposal, values: Values, total_before: Array | float, enough: Array
 ) -> Verified:
     problem, eps, values = proposal.problem, jnp.finfo(values.dtype).eps, materialised(values)
-    by_leaf = problem.is_separable and len(proposal.leaves) == 1
+    by_leaf = problem.is_separable and len(proposal.leaves) == 1 and proposal.monotony is None
 
     def examine(last: Verified) -> Verified:
         factor = jnp.where(last.halvings < _MAX_HALVINGS, 0.5, 0).astype(values.dtype)

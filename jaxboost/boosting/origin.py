@@ -10,15 +10,16 @@ from jaxtyping import Float
 from jaxboost.boosting import start
 from jaxboost.boosting.method import Method
 from jaxboost.boosting.params import Params
-from jaxboost.boosting.step import Position
+from jaxboost.boosting.position import Position
+from jaxboost.data.cuts import Cuts
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.schema import Schema
-from jaxboost.model.contents import Contents
+from jaxboost.model.contents import Addition, Contents, History
 from jaxboost.model.link import link_of
 from jaxboost.model.model import Model
 from jaxboost.objectives.bound import Rows, first_params
 from jaxboost.objectives.objective import Objective
-from jaxboost.trees.forest import empty_forest
+from jaxboost.trees.forest import empty_forest, pack
 
 
 def _memory_key(update: Any, method: Method, rows: Rows) -> str:
@@ -43,15 +44,21 @@ def bare_contents(
     data: Dataset,
     rows: Rows,
     intercept: Float[np.ndarray, " outputs"],
-    trees_per_round: int,
+    method: Method,
 ) -> Contents:
     """A model with no rounds."""
     return Contents(
-        forest=empty_forest(data.cuts, rows.dtype, len(intercept) // trees_per_round),
+        forest=empty_forest(data.cuts, rows.dtype, len(intercept) if method.shares_trees else 1),
         intercept=intercept,
         link=link_of(objective, rows),
         params=first_params(objective, rows.dtype)[None],
         momentum=np.zeros(0, rows.dtype),
+        drops=np.zeros((0, 2), np.int32),
+        kept_shares=np.zeros(0, rows.dtype),
+        weights=np.zeros(
+            (0, len(intercept), (data.schema.n_features + 1) * method.is_linear), rows.dtype
+        ),
+        n_parallel=0 if method.is_linear else method.n_parallel,
         params_template=objective.params,
         history={},
         memory=(),
@@ -70,7 +77,9 @@ def _inherited(bare: Contents, known: Contents) -> Contents:
     if len(known.intercept) != n_outputs:
         raise ValueError(f"init_model has {len(known.intercept)} outputs, not {n_outputs}")
     if known.trees_per_round != bare.trees_per_round:
-        raise ValueError("init_model was trained with another multi_strategy")
+        raise ValueError(
+            "init_model was trained with another booster, multi_strategy or num_parallel_tree"
+        )
     if known.params.shape[1] != n_params:
         raise ValueError(f"init_model has {known.params.shape[1]} loss parameters, not {n_params}")
     categories = {
@@ -82,7 +91,11 @@ def _inherited(bare: Contents, known: Contents) -> Contents:
         intercept=known.intercept.astype(dtype),
         forest=known.forest._replace(value=known.forest.value.astype(dtype)),
         params=known.params.astype(dtype),
-        momentum=known.momentum.astype(dtype),
+        **{
+            name: getattr(known, name).astype(dtype)
+            for name in ("momentum", "kept_shares", "weights")
+        },
+        drops=known.drops,
         history=known.history,
         memory=known.memory if known.memory_key == bare.memory_key else (),
     )
@@ -98,7 +111,7 @@ def origin(
 ) -> Contents:
     """It has a memory only if the earlier model's can be reused."""
     n_outputs, zeros = objective.n_outputs, np.zeros(objective.n_outputs, rows.dtype)
-    bare = bare_contents(objective, data, rows, zeros, 1 if method.shares_trees else n_outputs)
+    bare = bare_contents(objective, data, rows, zeros, method)
     bare = bare._replace(memory_key=_memory_key(params.update, method, rows))
     if init_model is None:
         problem = method.problem(rows, jax.device_put(bare.params[0]))
@@ -106,6 +119,8 @@ def origin(
         return bare._replace(intercept=intercept)
     if params.base_score is not None:
         raise ValueError("base_score has no effect with init_model, which has its own intercept")
+    if params.momentum != 0 and len(init_model.contents.drops):
+        raise ValueError("momentum cannot be used with an init_model that dart has trained")
     return _inherited(bare, init_model.contents)
 
 
@@ -126,3 +141,23 @@ def position_of(model: Model, data: Dataset, has_momentum: bool) -> Position:
     margins = margins_of(model, data, model.n_rounds)
     velocity = margins - margins_of(model, data, model.n_rounds - 1) if has_momentum else None
     return Position._make((margins, velocity))
+
+
+def addition(
+    made: Any, history: History, first: Contents, cuts: Cuts, is_exact: bool, n_before: int
+) -> Addition:
+    """Stacked `Round`s in NumPy arrays, which follow `first` and `n_before` rounds after it."""
+    n_rounds, drops, kept_shares = len(made.loss), first.drops[:0], np.ones_like(made.loss)
+    if made.trees is None:
+        forest, weights = first.forest, np.array(made.values)
+    else:
+        forest = pack(made.trees, made.values, made.covers, cuts, is_exact)
+        weights = np.zeros((n_rounds, *first.weights.shape[1:]), first.weights.dtype)
+    if made.dropout is not None:
+        drops = (
+            np.argwhere(made.dropout.is_dropped) + np.array([n_before, 0]) + first.n_rounds
+        ).astype(np.int32)
+        kept_shares = np.array(made.dropout.kept_share)
+    return Addition(
+        forest, history, np.array(made.params), np.array(made.momentum), drops, kept_shares, weights
+    )

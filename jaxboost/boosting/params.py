@@ -11,16 +11,24 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32, UInt32
 
+from jaxboost.boosting.variants import refuse_nonsense, variant_defaults
 from jaxboost.objectives.names import suggestion
 from jaxboost.objectives.objective import keywords_taken
 from jaxboost.objectives.safeguards import SAFEGUARDS
-from jaxboost.trees.grow import MAX_DEPTH
+from jaxboost.trees.structure import MAX_DEPTH
 
-_CHOICES: dict[str, Collection[str]] = {
+_CHOICES: dict[str, Collection[Any]] = {
     "update": ("auto", "newton", "hybrid", "gradient", "natural"),
     "safeguard": SAFEGUARDS,
     "line_search": ("tree", "leaf"),
     "multi_strategy": ("one_output_per_tree", "multi_output_tree"),
+    "tree_method": ("hist", "approx", "exact"),
+    "proposal": ("tree", "node"),
+    "grow_policy": ("depthwise", "lossguide"),
+    "sampling_method": ("uniform", "bootstrap", "goss", "gradient_based"),
+    "booster": ("gbtree", "dart", "gblinear"),
+    "normalize_type": ("tree", "forest"),
+    "one_drop": (False, True),
 }
 _PARTS = ("row_sampler", "split_criterion", "leaf_solver")
 _MAY_BE_FUNCTIONS = ("learning_rate", "momentum", "update", "safeguard", *_PARTS)
@@ -32,6 +40,7 @@ _RENAMED = {
     "alpha": "reg_alpha",
     "min_split_loss": "gamma",
     "num_boost_round": "n_estimators",
+    "num_leaves": "max_leaves",
     "num_class": "n_outputs",
     "seed": "random_state",
     "evals": "eval_set",
@@ -54,7 +63,7 @@ class Params:
     n_estimators: int = _number(100, 0, 2**31 - 1, whole=True)
     learning_rate: float | Callable[..., Any] = _number(0.1, 0, above=True)
     momentum: float | str | Callable[..., Any] = _number(0.0, 0, 1)
-    max_depth: int = _number(6, 1, MAX_DEPTH, whole=True)
+    max_depth: int = _number(6, 0, MAX_DEPTH, whole=True)
     reg_lambda: float = _number(1.0, 0)
     reg_alpha: float = _number(0.0, 0)
     gamma: float = _number(0.0, 0)
@@ -77,6 +86,22 @@ class Params:
     split_criterion: Callable[..., Any] | None = None
     leaf_solver: Callable[..., Any] | None = None
     hessian_floor: float = _number(1e-6, 0)
+    tree_method: str = "hist"
+    proposal: str = "tree"
+    sketch_eps: float = _number(0.03, 0, 1, above=True)
+    grow_policy: str = "depthwise"
+    max_leaves: int | None = _number(None, 2, 1 << 20, whole=True)
+    sampling_method: str = "uniform"
+    top_rate: float = _number(0.2, 0, 1)
+    other_rate: float = _number(0.1, 0, 1, above=True)
+    num_parallel_tree: int = _number(1, 1, 1 << 16, whole=True)
+    booster: str = "gbtree"
+    rate_drop: float = _number(0.1, 0, 1)
+    skip_drop: float = _number(0.0, 0, 1)
+    one_drop: bool = False
+    normalize_type: str = "tree"
+    monotone_constraints: Any = None
+    interaction_constraints: Any = None
     early_stopping_rounds: int | None = _number(None, 1, whole=True)
     early_stopping_metric: Any = None
 
@@ -104,6 +129,12 @@ class Settings(NamedTuple):
     max_delta_step: Float[Array, ""]
     hessian_floor: Float[Array, ""]
     subsample: Float[Array, ""]
+    sketch_eps: Float[Array, ""]
+    top_rate: Float[Array, ""]
+    other_rate: Float[Array, ""]
+    rate_drop: Float[Array, ""]
+    skip_drop: Float[Array, ""]
+    one_drop: Float[Array, ""]
 
     def at(self, round_: Int32[Array, ""]) -> "Settings":
         """With the rate and momentum of one round."""
@@ -168,53 +199,34 @@ def _check_range(name: str, value: Any, low: float, high: float, above: bool, wh
         raise ValueError(f"{name} must be {kind} {bounds}, not {value!r}")
 
 
-def _refuse_ignored(params: Params, given: Collection[str]) -> None:
-    def refuse(name: str, ignored: bool, reason: str) -> None:
-        if ignored and name in given:
-            raise ValueError(f"{name} has no effect {reason}")
+_FIELDS = {field.name: field for field in dataclasses.fields(Params)}
 
-    unguarded = params.update not in ("newton", "hybrid")
-    for name in ("safeguard", "hessian_floor"):
-        refuse(name, unguarded, f"with update={params.update!r}; it is for 'newton' and 'hybrid'")
-    no_floor = params.safeguard == "none" or callable(params.safeguard)
-    refuse("hessian_floor", no_floor, f"with safeguard={params.safeguard!r}")
-    is_replaced = params.min_equivalent_samples is not None
-    refuse("min_child_weight", is_replaced, "with min_equivalent_samples, which replaces it")
-    sampler = params.row_sampler
-    is_unread = sampler is not None and not keywords_taken(sampler, ["subsample"], 3)
-    refuse("subsample", is_unread, "unless row_sampler takes it as a keyword")
-    is_bypassed = params.split_criterion is not None and params.leaf_solver is not None
-    refuse("reg_alpha", is_bypassed, "with a split_criterion and a leaf_solver of your own")
-    refuse("max_delta_step", params.leaf_solver is not None, "on a leaf_solver of your own")
-    refuse("curvature", params.update == "gradient", "with update='gradient'")
-    refuse(
-        "early_stopping_metric",
-        params.early_stopping_rounds is None,
-        "without early_stopping_rounds",
-    )
+
+def check_value(name: str, value: Any) -> None:
+    if callable(value) and name in _MAY_BE_FUNCTIONS:
+        return
+    if name in _PARTS:
+        raise TypeError(f"{name} must be a function, not {value!r}")
+    if name == "momentum" and isinstance(value, str):
+        if value != "nesterov":
+            raise ValueError(f"momentum must be a number or 'nesterov', not {value!r}")
+    elif "range" in _FIELDS[name].metadata:
+        _check_range(name, value, *_FIELDS[name].metadata["range"])
+    elif name in _CHOICES and value not in _CHOICES[name]:
+        hint = suggestion(str(value), list(map(str, _CHOICES[name])))
+        raise ValueError(f"unknown {name} {value!r}; {hint}")
 
 
 def parse_params(given: Mapping[str, Any], others: Collection[str]) -> Params:
     """Validate keyword arguments, of which the caller handles `others`. None means the default."""
-    fields = {field.name: field for field in dataclasses.fields(Params)}
     for name in given:
-        if name not in fields and name not in others:
-            hint = suggestion(_RENAMED.get(name, name), [*fields, *others])
+        if name not in _FIELDS and name not in others:
+            hint = suggestion(_RENAMED.get(name, name), [*_FIELDS, *others])
             raise TypeError(f"unknown parameter {name!r}; {hint}")
     given = {name: value for name, value in given.items() if value is not None}
-    own = {name: value for name, value in given.items() if name in fields}
+    own = {name: value for name, value in given.items() if name in _FIELDS}
     for name, value in own.items():
-        if callable(value) and name in _MAY_BE_FUNCTIONS:
-            continue
-        if name in _PARTS:
-            raise TypeError(f"{name} must be a function, not {value!r}")
-        if name == "momentum" and isinstance(value, str):
-            if value != "nesterov":
-                raise ValueError(f"momentum must be a number or 'nesterov', not {value!r}")
-        elif "range" in fields[name].metadata:
-            _check_range(name, value, *fields[name].metadata["range"])
-        elif name in _CHOICES and value not in _CHOICES[name]:
-            raise ValueError(f"unknown {name} {value!r}; {suggestion(str(value), _CHOICES[name])}")
-    params = Params(**own)
-    _refuse_ignored(params, given)
-    return params
+        check_value(name, value)
+    params = Params(**variant_defaults(given) | own)
+    refuse_nonsense(params, given)
+    return dataclasses.replace(params, max_depth=params.max_depth or MAX_DEPTH)

@@ -4,18 +4,19 @@ Draws are hashes of the seed and of what is being drawn, so they cost little, an
 padding, precision or the order in which nodes are visited.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Float32, Int32, Integer, UInt32
 
-from jaxboost.data.bins import Bins
-from jaxboost.trees.grow import FeatureFilter
+from jaxboost.trees.search import FeatureFilter
 
 Key = UInt32[Array, ""]
 
-_ROWS, _TREE, _LEVEL, _NODE = range(4)
+_ROWS, _TREE, _LEVEL, _NODE, PARALLEL, DROPOUT, SKIP = range(7)  # streams of draws
 
 
 def _mix(bits: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
@@ -31,14 +32,21 @@ def fold_in(key: Key, *numbers: ArrayLike) -> UInt32[Array, "*shape"]:
     return key
 
 
+def _draws(key: Key, units: Integer[Array, " rows"]) -> Int32[Array, " rows"]:
+    # With the key mixed in first, XLA finds no array of hashes to keep from round to round.
+    key = fold_in(key, _ROWS)
+    return (_mix(_mix(units.astype(jnp.uint32) + key) ^ _mix(key)) >> 8).astype(jnp.int32)
+
+
+def uniform_draws(key: Key, units: Integer[Array, " rows"]) -> Float32[Array, " rows"]:
+    return _draws(key, units).astype(jnp.float32) * 2.0**-24
+
+
 def sample_rows(
     key: Key, fraction: Float[Array, ""], units: Integer[Array, " rows"]
 ) -> Bool[Array, " rows"]:
     """Keep each unit independently. A unit is a row, or a group of them."""
-    # With the key mixed in first, XLA finds no array of hashes to keep from round to round.
-    key = fold_in(key, _ROWS)
-    draws = _mix(_mix(units.astype(jnp.uint32) + key) ^ _mix(key)) >> 8
-    return draws.astype(jnp.int32) < jnp.ceil(fraction * 2**24).astype(jnp.int32)
+    return _draws(key, units) < jnp.ceil(fraction * 2**24).astype(jnp.int32)
 
 
 def _subset(
@@ -51,7 +59,7 @@ def _subset(
     return among & (draws <= ranked[count - 1])
 
 
-def sample_features(key: Key, fractions: Float32[Array, " 3"], bins: Bins) -> FeatureFilter:
+def sample_features(key: Key, fractions: Float32[Array, " 3"], bins: Any) -> FeatureFilter:
     """Nested samples of the table's columns by tree, level and node."""
     everything = bins.all_sources
     of_tree = lax.cond(

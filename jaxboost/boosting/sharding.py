@@ -36,6 +36,8 @@ def check_shardable(job: Job) -> None:
     obstacles += ["a loss that couples rows"] * (objective.coupling != "row")
     if obstacles:
         raise ValueError(f"{obstacles[0]} needs all rows on one device, so it cannot use a mesh")
+    if params.booster == "gblinear" or params.tree_method == "exact":
+        raise ValueError("booster='gblinear' and tree_method='exact' cannot use a mesh")
     if job.data.bins.is_sparse:
         raise ValueError("a sparse matrix cannot be spread over a mesh")
 
@@ -98,7 +100,7 @@ class OnMesh:
         )
         dense = self._spread(data.bins.columns.dense, 1, data.own_rows.start or 0)
         layout, self.watched = self._copied((layout, watched))
-        self.bins = layout._replace(columns=layout.columns._replace(dense=dense))
+        self.features = layout._replace(columns=layout.columns._replace(dense=dense))
 
     def _spread(self, array: Any, axis: int = 0, first_row: int = 0) -> jax.Array:
         """Padding is 0, and so has no weight."""
@@ -139,6 +141,6 @@ class OnMesh:
         return state._replace(position=jax.tree.map(in_order, carried[0].position)), watched
 
     def run(self, carried: Carried, order: Order) -> Any:
-        arguments = (carried, self._copied(order), self.rows, self.bins, self.watched)
+        arguments = (carried, self._copied(order), self.rows, self.features, self.watched)
         size = carried[0].position.margins.size // self.mesh.size
         return run_compiled(_run, (self.program, self.mesh), *arguments, size=size, donates=True)

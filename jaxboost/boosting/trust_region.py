@@ -72,6 +72,7 @@ class TrustRegion:
 
     line_search: str | None
     is_rough: bool = False
+    checks_steps: bool = True
 
     def init(self, problem: Problem, margins: Margins) -> Memory:
         radius, reach, is_rough = survey(problem, margins)
@@ -178,7 +179,7 @@ class TrustRegion:
         before = jnp.nan if proposal.has_drifted else memory[0, LOSS]
         verified = halve_harmful(
             proposal,
-            rate * self._steps(proposal, memory[:, RADIUS]),
+            rate * proposal.constrained(self._steps(proposal, memory[:, RADIUS])),
             before,
             jnp.maximum(0.75 - rate, 0.25),
         )
@@ -187,18 +188,20 @@ class TrustRegion:
             *(jnp.abs(proposal.gradients * own) for own in lengths)
         )
         stretch = quotient(taken, proposed, 1)
-        fields = {
-            RADIUS: self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if self.is_rough else 1)),
-            LOSS: verified.total_loss,
-        }
-        # Scales that were measured at another radius are out of date.
-        drift = jnp.abs(jnp.log(fields[RADIUS] / memory[:, RADIUS])).max()
-        memory = _updated(memory, fields | {AGE: memory[:, AGE] + rate + drift})
+        memory = _updated(self.remember(memory, stretch, settings), {LOSS: verified.total_loss})
         return Outcome(
             verified.values,
             verified.total_loss,
             memory,
             {"stretch": stretch, "halvings": verified.halvings},
+        )
+
+    def remember(self, memory: Memory, stretch: Array, settings: Settings) -> Memory:
+        radius = self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if self.is_rough else 1))
+        # Scales that were measured at another radius are out of date.
+        drift = jnp.abs(jnp.log(radius / memory[:, RADIUS])).max()
+        return _updated(
+            memory, {RADIUS: radius, AGE: memory[:, AGE] + settings.learning_rate + drift}
         )
 
     def next_radius(self, memory: Memory, stretch: PerOutput) -> PerOutput:

@@ -24,7 +24,7 @@ from jaxboost.trees.gain import Penalties
 Memory = Float[Array, "outputs fields"]
 Notes = dict[str, Array]  # for the history: what the safeguards did
 
-_XGBOOST_LEAST_GAIN = 1e-6
+LEAST_GAIN = 1e-6  # XGBoost's
 _SEARCH_TRIALS = 20
 
 
@@ -48,6 +48,13 @@ class Outcome(NamedTuple):
 
 class Update(Protocol):
     """Rules are compared and hashed to find compiled code."""
+
+    @property
+    def checks_steps(self) -> bool:
+        """Whether a step that raises the loss is to be shortened."""
+
+    def remember(self, memory: Memory, stretch: Array, settings: Settings) -> Memory:
+        """The memory after a round that took this multiple of the steps that it was offered."""
 
     def init(self, problem: Problem, margins: Margins) -> Memory:
         """What the rule knows before the first round."""
@@ -80,7 +87,7 @@ def xgboost_penalties(settings: Settings, n_outputs: int) -> Penalties:
         min_ranked=settings.min_child_weight,
         emphasis=jnp.ones_like(settings.gamma),
         min_count=settings.min_child_samples,
-        min_gain=jnp.maximum(settings.gamma, _XGBOOST_LEAST_GAIN),
+        min_gain=jnp.maximum(settings.gamma, LEAST_GAIN),
         min_relative_gain=jnp.zeros_like(settings.gamma),
     )
     return Penalties(*(jnp.full(n_outputs, penalty) for penalty in penalties))
@@ -93,6 +100,10 @@ class Classical:
     rule: str | RowPart
     safeguard: str | Traced  # a user's is a function of one entry of g and of h
     line_search: str | None
+    checks_steps: bool = False
+
+    def remember(self, memory: Memory, stretch: Array, settings: Settings) -> Memory:
+        return memory
 
     @property
     def has_floor(self) -> bool:
@@ -138,5 +149,7 @@ class Classical:
         return Target(g, ones, curvature, penalties, memory, notes)
 
     def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
-        values = materialised(settings.learning_rate * searched(proposal, self.line_search))
+        values = materialised(
+            settings.learning_rate * proposal.constrained(searched(proposal, self.line_search))
+        )
         return Outcome(values, proposal.problem.total(proposal.losses_after(values))[0], memory, {})

@@ -12,8 +12,9 @@ from jax.typing import ArrayLike
 from jaxboost.data import arrays, binning, tables
 from jaxboost.data.batches import Folder, mapped_zeros, spool
 from jaxboost.data.bins import Bins, Columns
-from jaxboost.data.cuts import MAX_BINS, Cuts
+from jaxboost.data.cuts import MAX_BINS, Cuts, working_dtype
 from jaxboost.data.on_device import cuts_on_device
+from jaxboost.data.presorted import Presorted, presort
 from jaxboost.data.quantiles import find_cuts
 from jaxboost.data.schema import Matrix, Schema, conform
 from jaxboost.data.targets import Targets
@@ -111,7 +112,9 @@ class Dataset(Targets):
         return f"Dataset({len(self)} rows, {self.schema.n_features} features)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "bins"}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("bins", "presorted")
+        }
 
     @functools.cached_property
     def cuts(self) -> Cuts:
@@ -122,6 +125,14 @@ class Dataset(Targets):
     @functools.cached_property
     def bins(self) -> Bins:
         return binning.bin_for_growth(self.X, self.cuts, self.n_padded)
+
+    @property
+    def is_narrow(self) -> bool:
+        return working_dtype(self.X.dtype) == np.float32
+
+    @functools.cached_property
+    def presorted(self) -> Presorted:
+        return presort(self.X, self.n_padded, self.is_narrow)
 
     def binned_like(self, training: "Dataset") -> Columns:
         """These rows' bins under another set's cuts, for routing them through its trees."""

@@ -28,6 +28,18 @@ class Schema(NamedTuple):
     def name(self, index: int) -> str:
         return self.names[index] if self.names else f"f{index}"
 
+    def place_of(self, column: Any, listed_in: str) -> int:
+        """Of a column that a user gives by name or by number."""
+        if isinstance(column, str) and column in (self.names or ()):
+            return (self.names or ()).index(column)
+        if (
+            isinstance(column, int | np.integer)
+            and type(column) is not bool
+            and 0 <= column < self.n_features
+        ):
+            return int(column)
+        raise ValueError(f"{listed_in} lists {column!r}, which is no column's name or number")
+
 
 def as_floats(name: str, values: Real[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
     """Numbers that can stand beside NaN."""

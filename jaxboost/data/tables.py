@@ -20,18 +20,6 @@ ABSENT = "absent"
 _FEWEST_SUSPECT_NUMBERS = 20
 
 
-def _declared(categorical: Any, names: Sequence[str] | None, n_features: int) -> set[int]:
-    places = set()
-    for own in [categorical] if isinstance(categorical, str | int) else categorical:
-        if isinstance(own, str) and own in (names or ()):
-            places.add((names or ()).index(own))
-        elif isinstance(own, int | np.integer) and type(own) is not bool and 0 <= own < n_features:
-            places.add(int(own))
-        else:
-            raise ValueError(f"categorical lists {own!r}, which is no column's name or number")
-    return places
-
-
 def _as_array(X: Any) -> np.ndarray:
     """Text among a list's numbers must not turn them all into text."""
     try:
@@ -115,9 +103,15 @@ def _sentinel(missing: Any) -> tuple[float, bool]:
 def read(X: Any, missing: Any, categorical: Any = None) -> tuple[Matrix, Schema]:
     """`categorical` is None when reading for prediction, where the model says what is."""
     sentinel, is_absent = _sentinel(missing)
-    listed = () if categorical is None else categorical
+    listed = (
+        [categorical]
+        if isinstance(categorical, str | int)
+        else ()
+        if categorical is None
+        else categorical
+    )
     if hasattr(X, "tocsr"):
-        if _declared(listed, None, X.shape[-1]):
+        if len(listed):
             raise ValueError("a sparse matrix cannot have categorical columns")
         table = as_sparse_table(X).with_missing(sentinel, is_absent)
         return table, Schema(table.shape[1], None, sentinel, is_absent)
@@ -131,7 +125,7 @@ def read(X: Any, missing: Any, categorical: Any = None) -> tuple[Matrix, Schema]
         raise ValueError(
             f"X has two columns called {collections.Counter(names).most_common(1)[0][0]!r}"
         )
-    declared = _declared(listed, names, schema.n_features)
+    declared = {schema.place_of(column, "categorical") for column in listed}
     if is_array and parts.dtype.kind in "biuf" and not declared:
         return without_sentinel("X", parts, sentinel), schema
 

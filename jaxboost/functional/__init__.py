@@ -1,7 +1,7 @@
 """Boosting as pure functions, for `jit`, `vmap` and `grad`. See `docs/functional.md`."""
 
 from jaxboost.functional.ensemble import Binned, Ensemble, binned, predict, to_model
-from jaxboost.functional.fitting import collect, fit, init, step
+from jaxboost.functional.fitting import collect, constrain, fit, init, step
 from jaxboost.functional.task import Task, prepare
 
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Task",
     "binned",
     "collect",
+    "constrain",
     "fit",
     "init",
     "predict",

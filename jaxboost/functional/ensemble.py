@@ -13,23 +13,22 @@ from jaxtyping import Array, Float
 
 from jaxboost.boosting.inputs import TRAIN
 from jaxboost.boosting.job import checked_params, make_job, objective_for
+from jaxboost.boosting.method import Method
 from jaxboost.boosting.metrics import LOSS
-from jaxboost.boosting.origin import bare_contents
-from jaxboost.boosting.problem import map_first_axis
+from jaxboost.boosting.origin import addition, bare_contents
+from jaxboost.boosting.position import Position
 from jaxboost.boosting.setup import bind
-from jaxboost.boosting.step import Position
+from jaxboost.boosting.step import Round
 from jaxboost.data.binning import bin_columns
 from jaxboost.data.bins import Columns, padded_size
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.on_device import DeviceCuts, bin_on_device
 from jaxboost.data.tables import read_like
 from jaxboost.functional.task import as_margins, static
-from jaxboost.model.contents import Addition, extended
+from jaxboost.model.contents import extended
 from jaxboost.model.model import Model
 from jaxboost.objectives.expansion import as_prediction
-from jaxboost.trees.forest import pack
-from jaxboost.trees.grow import Structure
-from jaxboost.trees.kernels.layout import Kernels
+from jaxboost.trees.structure import Structure
 
 
 @jax.tree_util.register_dataclass
@@ -45,7 +44,7 @@ class Ensemble:
     params: Float[Array, "rounds_and_start params"]
     losses: Float[Array, " rounds"]  # the mean over the training rows, after each round
     cuts: DeviceCuts | None
-    kernels: Kernels = static()
+    method: Method = static()
     needs_base_margin: bool = static()
 
     def __repr__(self) -> str:
@@ -91,7 +90,7 @@ def predict(
 
 @jax.jit
 def _margins(ensemble: Ensemble, X: Binned, base_margin: Any) -> Float[Array, "rows *outputs"]:
-    intercept, find = ensemble.intercept, functools.partial(ensemble.kernels.find_leaves, X.columns)
+    intercept, kernels = ensemble.intercept, ensemble.method.kernels
     zeros = jnp.zeros((len(intercept), X.columns.n_rows), intercept.dtype)
     margins = zeros + intercept[:, None]
     if base_margin is not None:
@@ -101,7 +100,7 @@ def _margins(ensemble: Ensemble, X: Binned, base_margin: Any) -> Float[Array, "r
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_round(position: Position, own: Any) -> tuple[Position, None]:
         momentum, values, routes = own
-        return position.after(momentum, values, map_first_axis(find, routes)), None
+        return position.coasted(momentum).through(kernels, X.columns, routes, values), None
 
     start = Position(margins, None if ensemble.momentum is None else zeros)
     rounds = (ensemble.momentum, ensemble.values, ensemble.trees.routes)
@@ -115,13 +114,12 @@ def to_model(ensemble: Ensemble, objective: Any, training: Dataset) -> Model:
         raise FloatingPointError("the fit diverged; train would say where and why")
     options = {"n_outputs": len(found.intercept)}
     job = make_job(objective_for(objective, options, training), checked_params({}), training)
-    rows, n_trees = (
-        bind(job._replace(dtype=found.intercept.dtype), [training])[1][0],
-        found.covers.shape[1],
-    )
-    first = bare_contents(job.objective, training, rows, found.intercept, n_trees)
-    forest = pack(found.trees, found.values, found.covers, training.cuts)
+    rows = bind(job._replace(dtype=found.intercept.dtype), [training])[1][0]
+    first = bare_contents(job.objective, training, rows, found.intercept, found.method)
     momentum = np.zeros_like(found.losses) if found.momentum is None else found.momentum
+    made = Round(
+        found.trees, found.covers, found.values, momentum, None, found.params[1:], found.losses, {}
+    )
     history = {TRAIN: {LOSS: found.losses.astype(float)}}
-    contents = extended(first, [Addition(forest, history, found.params[1:], momentum)])
+    contents = extended(first, [addition(made, history, first, training.cuts, False, 0)])
     return Model(contents._replace(needs_base_margin=found.needs_base_margin))

@@ -1,15 +1,17 @@
 """The state before the first round, one round, and a whole fit."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from jaxboost.boosting import step as core
-from jaxboost.boosting.growth import GROWN
+from jaxboost.boosting.growth import GROWN, monotony_of
+from jaxboost.boosting.position import Position
 from jaxboost.boosting.start import best_constant
-from jaxboost.boosting.step import Position, Round, State
+from jaxboost.boosting.step import Round, State, first_past
 from jaxboost.functional.ensemble import Ensemble
 from jaxboost.functional.task import Task
 
@@ -26,7 +28,14 @@ def init(task: Task) -> State:
     margins = offset + intercept[:, None]
     memory = (task.method.update.init(problem, margins), *task.optimiser_state)
     position = Position(margins, zeros if task.has_momentum else None)
-    return State(jnp.int32(0), intercept, position, task.params, memory)
+    return State(
+        jnp.int32(0),
+        intercept,
+        position,
+        task.params,
+        memory,
+        first_past(task.method, task.bins, margins),
+    )
 
 
 @jax.jit
@@ -35,10 +44,11 @@ def step(task: Task, state: State) -> tuple[State, Round]:
     return core.step(task.method, task.settings, task.bins, task.rows, state)
 
 
-def collect(task: Task, state: State, rounds: Round) -> Ensemble:
+def collect(task: Task, state: State, rounds: Any) -> Ensemble:
     """The ensemble of some rounds, which are stacked as `lax.scan` stacks them."""
+    values = rounds.values if state.past is None else state.past.values[: len(rounds.loss)]
     # Nothing can be raised here, so a fit that has failed must not predict numbers.
-    values = jnp.where(jnp.isfinite(rounds.loss)[:, None, None], rounds.values, jnp.nan)
+    values = jnp.where(jnp.isfinite(rounds.loss)[:, None, None], values, jnp.nan)
     return Ensemble(
         intercept=state.intercept,
         trees=rounds.trees,
@@ -48,9 +58,18 @@ def collect(task: Task, state: State, rounds: Round) -> Ensemble:
         params=jnp.concatenate([task.params[None], rounds.params]),
         losses=rounds.loss,
         cuts=task.cuts,
-        kernels=task.method.kernels,
+        method=task.method,
         needs_base_margin=task.offset is not None,
     )
+
+
+def constrain(task: Task, ensemble: Ensemble) -> Ensemble:
+    """The ensemble with values of your own clipped to obey the task's monotone constraints."""
+    method = task.method
+    if not method.constraints.is_monotone:
+        return ensemble
+    values = jax.vmap(lambda values, *trees: monotony_of(method, task.bins, *trees)(values))
+    return ensemble.replace(values=values(ensemble.values, ensemble.trees.routes, ensemble.covers))
 
 
 @jax.jit

@@ -14,7 +14,7 @@ from jaxboost.boosting import start
 from jaxboost.boosting.inputs import ROW_DATA, training_set
 from jaxboost.boosting.job import checked_params, make_job, objective_for
 from jaxboost.boosting.method import Method
-from jaxboost.boosting.params import COLSAMPLE, PLAIN_SETTINGS, Settings, parse_params, settings_of
+from jaxboost.boosting.params import COLSAMPLE, PLAIN_SETTINGS, Settings, check_value, settings_of
 from jaxboost.boosting.setup import set_up
 from jaxboost.data.arrays import as_weights
 from jaxboost.data.bins import Bins
@@ -100,19 +100,24 @@ class Task:
             raise TypeError(
                 f"{name!r} can be set only in prepare; {suggestion(name, _REPLACEABLE)}"
             )
+        method, sampler = self.method, self.method.sampler
         is_compiled_in = {
             "momentum": self.has_momentum,
-            "min_child_samples": self.method.counts_rows,
-            "min_equivalent_samples": self.method.has_equivalent_minimum,
-            "min_child_weight": not self.method.has_equivalent_minimum,
-            "hessian_floor": getattr(self.method.update, "has_floor", False),
+            "min_child_samples": method.counts_rows,
+            "min_equivalent_samples": method.has_equivalent_minimum,
+            "min_child_weight": not method.has_equivalent_minimum,
+            "hessian_floor": getattr(method.update, "has_floor", False),
+            "sketch_eps": method.proposal is not None,
+            "subsample": sampler != "goss",
+            **dict.fromkeys(("top_rate", "other_rate"), sampler == "goss"),
+            **dict.fromkeys(("rate_drop", "skip_drop", "one_drop"), method.dart_rounds is not None),
         }
         if not is_compiled_in.get(name, True):
             raise ValueError(f"{name} has no effect, as the task was prepared without it")
         if np.shape(value) not in ((), (self.n_rounds,) * (name in _PACES)):
             raise ValueError(f"{name} cannot have shape {np.shape(value)}")
         if np.ndim(value) == 0 and not isinstance(value, jax.core.Tracer):
-            parse_params({name: value, "update": "newton"}, ())
+            check_value(name, value)
         if name in COLSAMPLE:
             shares = settings.colsample.at[COLSAMPLE.index(name)].set(jnp.float32(value))
             return settings._replace(colsample=shares)
@@ -141,6 +146,10 @@ def prepare(objective: Any, X: Any, y: ArrayLike | None = None, **params: Any) -
     """
     parsed = checked_params(params, ROW_DATA)
     data = training_set(X, y, params)
+    if parsed.booster == "gblinear" or parsed.tree_method == "exact":
+        raise ValueError(
+            "jb.functional grows trees on bins; use train for gblinear or exact search"
+        )
     job = make_job(objective_for(objective, params, data), parsed, data)
     if job.dtype == np.float64 and not jax.enable_x64.value:
         raise ValueError("float32 would blur the labels, extras or offsets; turn on JAX's x64 mode")

@@ -82,7 +82,7 @@ def node_table(forest: Forest, schema: Schema) -> Any:
     return table.astype(dict.fromkeys(links, "Int64"))
 
 
-def _quoted(name: Category) -> str:
+def quoted(name: Category) -> str:
     """So that no name can pass for a part of the dump."""
     if not isinstance(name, str) or re.fullmatch(r"[\w.-]+", name):
         return str(name)
@@ -90,9 +90,9 @@ def _quoted(name: Category) -> str:
 
 
 def question(row: dict[str, Any], most_categories: int | None = None) -> str:
-    name = _quoted(row["feature"])
+    name = quoted(row["feature"])
     if "categories" in row:
-        shown = list(map(_quoted, row["categories"][:most_categories]))
+        shown = list(map(quoted, row["categories"][:most_categories]))
         hidden = len(row["categories"]) - len(shown)
         return f"{name} in {{{', '.join(shown)}{f', {hidden} more' if hidden else ''}}}"
     threshold = row["threshold"]

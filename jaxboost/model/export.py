@@ -132,24 +132,43 @@ def _encoder(schema: Schema) -> dict[str, Any]:
     }
 
 
-def as_xgboost(contents: Contents, n_rounds: int, output_margin: bool, by_code: bool) -> Any:
-    """The JSON document, as Python objects."""
+def _trees(contents: Contents, n_rounds: int, by_code: bool) -> dict[str, Any]:
     schema, n_outputs = contents.schema, len(contents.intercept)
-    name, base_score, blocks = _objective(contents, output_margin)
-    forest = contents.forest_after(n_rounds).with_one_output_per_tree()
-    forest = _with_intercept(forest, contents.intercept)
+    forest = _with_intercept(
+        contents.forest_after(n_rounds).with_one_output_per_tree(), contents.intercept
+    )
     _check(forest, schema)
-    n_trees, n_classes = len(forest.sizes), n_outputs if name.startswith("multi:") else 0
-    if n_classes:
-        blocks = {"softmax_multiclass_param": _as_text({"num_class": n_classes})}
+    n_trees = len(forest.sizes)
     model = {
         "gbtree_model_param": _as_text({"num_trees": n_trees, "num_parallel_tree": 1}),
-        "iteration_indptr": list(range(0, n_trees + 1, n_outputs)),
+        "iteration_indptr": list(range(0, n_trees + 1, n_trees // max(n_rounds, 1))),
         "tree_info": [tree % n_outputs for tree in range(n_trees)],
         "trees": [_tree(own, at, schema.n_features) for at, own in enumerate(forest.each_tree())],
     }
     if schema.categories and not by_code:
         model["cats"] = _encoder(schema)
+    return {"name": "gbtree", "model": model}
+
+
+def _linear(contents: Contents, n_rounds: int) -> dict[str, Any]:
+    weights = contents.weights[:n_rounds].sum(axis=0)
+    weights[:, -1] += contents.intercept
+    return {
+        "name": "gblinear",
+        "model": {"boosted_rounds": n_rounds, "weights": weights.T.ravel().tolist()},
+    }
+
+
+def as_xgboost(contents: Contents, n_rounds: int, output_margin: bool, by_code: bool) -> Any:
+    """The JSON document, as Python objects."""
+    schema, n_outputs = contents.schema, len(contents.intercept)
+    name, base_score, blocks = _objective(contents, output_margin)
+    n_classes = n_outputs if name.startswith("multi:") else 0
+    if n_classes:
+        blocks = {"softmax_multiclass_param": _as_text({"num_class": n_classes})}
+    booster = (
+        _trees(contents, n_rounds, by_code) if contents.n_parallel else _linear(contents, n_rounds)
+    )
     sizes = {"num_feature": schema.n_features, "num_class": n_classes}
     start = {"base_score": [base_score] * n_outputs, "boost_from_average": 0}
     kinds = ["c" if index in schema.categories else "float" for index in range(schema.n_features)]
@@ -161,6 +180,6 @@ def as_xgboost(contents: Contents, n_rounds: int, output_margin: bool, by_code: 
             sizes | start | {"num_target": 1 if n_classes else n_outputs}
         ),
         "objective": {"name": name, **blocks},
-        "gradient_booster": {"name": "gbtree", "model": model},
+        "gradient_booster": booster,
     }
     return {"version": [3, 2, 0], "learner": learner}

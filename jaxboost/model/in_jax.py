@@ -28,13 +28,20 @@ def _add_rounds(kernels: Kernels, cuts: DeviceCuts, rounds: Any, X: Array, margi
         return tree[1][kernels.find_leaves(columns, tree[0])[: len(X)]].T
 
     def add_round(margins: Array, trees: Any) -> tuple[Array, None]:
-        return margins + lax.map(leaf_values, trees).reshape(margins.shape), None
+        return margins + lax.map(leaf_values, trees).reshape(-1, *margins.shape).sum(axis=0), None
 
     return lax.scan(add_round, margins, rounds)[0]
 
 
 def margins_function(contents: Contents, n_rounds: int, dtype: Any = None) -> Callable[..., Array]:
     """A function that adds rounds to rows' margins. It compares in `dtype`, if that is given."""
+    if not contents.n_parallel:
+        weights, missing = contents.weights[:n_rounds].sum(axis=0), contents.schema.missing
+        return lambda X, margins: (
+            margins
+            + weights[:, -1:]
+            + weights[:, :-1] @ jnp.where((X != X) | (missing == X), 0, X).T
+        )
     forest, widest = contents.forest_after(n_rounds), np.dtype(jax.dtypes.canonicalize_dtype(float))
     binned = bin_forest(forest)
     cuts = (

@@ -16,7 +16,7 @@ from jaxboost.data.binning import host_columns
 from jaxboost.data.bins import padded_size
 from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.tables import read_like
-from jaxboost.model import describe, storage
+from jaxboost.model import describe, linear, storage
 from jaxboost.model.contents import Contents, History
 from jaxboost.model.export import as_xgboost
 from jaxboost.model.in_jax import as_jax_function, margins_function
@@ -73,6 +73,17 @@ class Model:
     @property
     def n_rounds(self) -> int:
         return self.contents.n_rounds
+
+    @property
+    def coefficients(self) -> Float[np.ndarray, "outputs features_and_bias"]:
+        """The weights of `booster="gblinear"`. The bias, which is last, adds to the intercept."""
+        if not self._is_linear:
+            raise AttributeError("only booster='gblinear' has coefficients")
+        return self.contents.weights[: self._rounds(None)[1]].sum(axis=0)
+
+    @property
+    def _is_linear(self) -> bool:
+        return self.contents.n_parallel == 0
 
     @property
     def feature_names(self) -> list[str]:
@@ -141,14 +152,16 @@ class Model:
     ) -> Iterator[np.ndarray]:
         """The predictions after each round, including any after the best."""
         features, known = self._read(X), self.contents
-        n_rows, binned = len(features), routing.bin_forest(self.forest)
-        margins = self._start(self._offset(base_margin, n_rows), n_rows)
-        columns = tuple(host_columns(features, binned.cuts, padded_size(n_rows)))
-        given, move, per_round = (
-            arrays.as_extras(extras, n_rows),
-            0 * margins,
-            known.trees_per_round,
-        )
+        n_rows, per_round = len(features), known.trees_per_round
+        given, offset = arrays.as_extras(extras, n_rows), self._offset(base_margin, n_rows)
+        if self._is_linear or len(known.drops):
+            for stop in range(1, self.n_rounds + 1):
+                yield self._shown(
+                    self.margins(features, offset, 0, stop), output_margin, given, stop
+                )
+            return
+        margins, binned = self._start(offset, n_rows), routing.bin_forest(self.forest)
+        columns, move = tuple(host_columns(features, binned.cuts, padded_size(n_rows))), 0 * margins
         for index, momentum in enumerate(known.momentum):
             move *= momentum
             starts = binned.starts[index * per_round : (index + 1) * per_round + 1]
@@ -174,18 +187,25 @@ class Model:
         )
         found = np.zeros(shape, self.intercept.dtype)
         found[..., -1] = self._start(self._offset(base_margin, len(features)), len(features)).T
-        trees = self._trees(first, stop)
-        add_contributions(
-            self.contents.forest_after(stop).trees(trees.start, trees.stop), features, found
-        )
+        if self._is_linear:
+            linear.add_terms(self.contents.weights[first:stop].sum(axis=0), features, found)
+        else:
+            trees = self._trees(first, stop)
+            add_contributions(
+                self.contents.forest_after(stop).trees(trees.start, trees.stop), features, found
+            )
         return found[:, 0] if self.n_outputs == 1 else found
 
     def importance(self, kind: str = "gain") -> Float[np.ndarray, " features"]:
         """By feature: "gain", "cover", "total_gain", "total_cover" or "weight" (its splits)."""
+        if self._is_linear:
+            return np.abs(self.coefficients[:, :-1]).sum(axis=0, dtype=float)
         return describe.importance(self._in_use(), self.contents.schema.n_features, kind)
 
     def dump(self) -> str:
         """The trees that `predict` uses, as text."""
+        if self._is_linear:
+            return linear.dump(self.coefficients, self.contents.schema)
         return describe.dump(self._in_use(), self.contents.schema)
 
     def nodes(self) -> Any:
@@ -241,6 +261,8 @@ class Model:
     ) -> HostMargins:
         """The margins after rounds first..stop, for arrays that are already validated."""
         margins = self._start(base_margin, len(features))
+        if self._is_linear:
+            return margins + linear.shifts(self.contents.weights[first:stop].sum(axis=0), features)
         if isinstance(features, jax.Array) and first == 0 < stop and margins.dtype == np.float32:
             # Only the margins leave the device. The features have been through `missing` already.
             plain = self.contents._replace(schema=Schema(features.shape[1]))
@@ -279,8 +301,8 @@ class Model:
         return self._link
 
     def _binned_after(self, stop: int) -> routing.BinnedForest:
-        """Without momentum, all rounds serve for any."""
-        n_rounds, binned = stop if self.contents.momentum.any() else self.n_rounds, self._binned
+        """Without momentum or dart, all rounds serve for any."""
+        n_rounds, binned = stop if self.contents.reweighs_rounds else self.n_rounds, self._binned
         if binned is None or binned[0] != n_rounds:
             binned = self._binned = (
                 n_rounds,

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from jaxboost.data.schema import Schema
-from jaxboost.model.contents import Contents, History
+from jaxboost.model.contents import ROUND_ARRAYS, Contents, History
 from jaxboost.model.link import Link
 from jaxboost.model.validity import check_contents
 from jaxboost.objectives.links import NAMED_LINKS
@@ -26,6 +26,7 @@ FORMAT_VERSION = 2
 
 _HEADER_FIELDS = (
     "memory_key",
+    "n_parallel",
     "needs_base_margin",
     "best_iteration",
     "stop_reason",
@@ -56,8 +57,7 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
     return {
         "header": np.frombuffer(json.dumps(header, default=jax.tree.leaves).encode(), np.uint8),
         "intercept": contents.intercept,
-        "params": contents.params,
-        "momentum": contents.momentum,
+        **{name: getattr(contents, name) for name in ROUND_ARRAYS},
         **{f"memory_{i}": array for i, array in enumerate(contents.memory)},
         "missing": schema.missing,
         **contents.forest._asdict(),
@@ -78,9 +78,19 @@ def _digest(arrays: dict[str, Any]) -> np.ndarray:
 
 
 def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    header |= {"absent_is_missing": False, "categories": [], "times": [], "narrow": []}
+    header |= {
+        "absent_is_missing": False,
+        "categories": [],
+        "times": [],
+        "narrow": [],
+        "n_parallel": 1,
+    }
     threshold = arrays["threshold"]
     arrays["momentum"] = np.zeros(len(arrays["params"]) - 1, arrays["intercept"].dtype)
+    arrays["drops"], arrays["kept_shares"] = np.zeros((0, 2), np.int32), 1 + arrays["momentum"]
+    arrays["weights"] = np.zeros(
+        (len(arrays["momentum"]), len(arrays["intercept"]), 0), arrays["momentum"].dtype
+    )
     arrays["categories"] = np.zeros((len(threshold), 0), np.uint8)
     # It does not say where float32 merges values, but from here on whole numbers may merge.
     arrays["is_blurred"] = (np.abs(threshold) > 2**24) & (threshold.dtype != np.float32)
@@ -112,13 +122,12 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
             {name: arrays[f"link_{n_hyper + i}"] for i, name in enumerate(described["extras"])},
         )
     fields = {name: header[name] for name in _HEADER_FIELDS}
+    fields |= {name: arrays[name] for name in ROUND_ARRAYS}
     forest = Forest(*(arrays[name] for name in Forest._fields))
     return Contents(
         forest=forest,
         intercept=arrays["intercept"],
         link=link,
-        params=arrays["params"],
-        momentum=arrays["momentum"],
         params_template=jax.tree.map(
             lambda shape: np.broadcast_to(0.0, [*map(int, shape.split())]), header["params"]
         ),

@@ -69,21 +69,34 @@ def _check_nodes(forest: Forest, schema: Schema) -> None:
     _require(((codes >= 0) & (codes < _MOST_CODES) & (codes == np.floor(codes))).all(), "codes")
 
 
+def _check_rounds(contents: Contents) -> None:
+    n_rounds, drops, n_parallel = contents.n_rounds, contents.drops, contents.n_parallel
+    _require(type(n_parallel) is int and 0 <= n_parallel < 2**31, "tree counts")
+    _require(len(contents.forest.sizes) == n_rounds * contents.trees_per_round, "tree counts")
+    for name in ("momentum", "kept_shares"):
+        shares = getattr(contents, name)
+        _require(shares.shape == (n_rounds,) and ((shares >= 0) & (shares <= 1)).all(), name)
+    floats = (contents.params, contents.momentum, contents.kept_shares, contents.weights)
+    _require(all(own.dtype == contents.intercept.dtype for own in floats), "types")
+    _require(drops.dtype == np.int32 and drops.shape[1:] == (2,), "drops")
+    _require(
+        ((drops[:, 1] >= 0) & (drops[:, 1] < drops[:, 0]) & (drops[:, 0] < n_rounds)).all(), "drops"
+    )
+    shape = (n_rounds, len(contents.intercept), 0 if n_parallel else contents.schema.n_features + 1)
+    _require(contents.weights.shape == shape and np.isfinite(contents.weights).all(), "weights")
+
+
 def check_contents(contents: Contents) -> None:
-    intercept, momentum, n_rounds = contents.intercept, contents.momentum, contents.n_rounds
+    intercept, n_rounds = contents.intercept, contents.n_rounds
     _require(
         intercept.ndim == 1 and intercept.size and intercept.dtype in ("f4", "f8"), "intercepts"
     )
     _check_schema(contents.schema)
     _check_arrays(contents.forest, intercept)
     _check_nodes(contents.forest, contents.schema)
-    _require(len(contents.forest.sizes) == n_rounds * contents.trees_per_round, "tree counts")
+    _check_rounds(contents)
     n_params = flatten(contents.params_template).shape
     _require(contents.params.shape[1:] == n_params, "loss parameters")
-    _require(contents.params.dtype == momentum.dtype == intercept.dtype, "types")
-    _require(
-        momentum.shape == (n_rounds,) and ((momentum >= 0) & (momentum <= 1)).all(), "momentum"
-    )
     curves = [curve for own in contents.history.values() for curve in own.values()]
     _require(all(own.shape[:1] == (n_rounds,) and own.dtype == float for own in curves), "history")
     best = contents.best_iteration

@@ -143,10 +143,13 @@ def where(context: Any, builder: Any, signature: Any, mask: Any, chosen: Any, ot
     return builder.select(mask, chosen, other)
 
 
-@instruction(lambda value: types.int32)
-def bits_of(context: Any, builder: Any, signature: Any, value: Any) -> Any:
-    """Of one float32."""
-    return builder.bitcast(value, _I32)
+@instruction(
+    lambda lanes, dtype: Lanes(
+        dtype.instance_type, lanes.count * lanes.dtype.bitwidth // dtype.instance_type.bitwidth
+    )
+)
+def reinterpret(context: Any, builder: Any, signature: Any, lanes: Any, dtype: Any) -> Any:
+    return builder.bitcast(lanes, context.get_value_type(signature.return_type))
 
 
 @instruction(lambda lanes, first: Lanes(lanes.dtype, lanes.count // 2))

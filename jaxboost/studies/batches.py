@@ -22,9 +22,9 @@ def affordable_members(setup: Setup) -> int:
     method, bins = setup.program.method, setup.job.data.bins
     n_outputs = len(setup.first.intercept)
     channels = n_outputs * (n_outputs + 3) // 2 if method.loss.has_matrices else 2 * n_outputs
-    n_rows = bins.n_rows + sum(own.columns.n_rows for own in setup.watched)
-    tile = method.kernels.tile_size(bins, channels + 1, method.depth_limit)
-    histograms = 16 * tile * (method.depth_limit + 4) * bins.n_cells
+    n_rows = bins.n_rows + sum(len(own.rows.y) for own in setup.watched)
+    tile = method.kernels.tile_size(bins, channels + 1, method.limits.depth)
+    histograms = 16 * tile * (method.limits.leaves or method.limits.depth + 4) * bins.n_cells
     needed = (channels + 1) * (64 * n_rows + histograms) + (32 << 20)  # the last is for records
     device = next(iter(bins.features.devices()))
     memory = (device.memory_stats() or {}).get("bytes_limit", _ASSUMED_MEMORY)
@@ -58,7 +58,7 @@ def advance_together(fits: Sequence[Fit], size: int) -> list[ArithmeticError | N
     carried, order, *rows = members[0]
     members += [(carried, order._replace(n_rounds=np.int32(0)), *rows)] * (size - len(fits))
     setup, margins = fits[0].setup, carried[0].position.margins
-    shared = (setup.job.data.bins, [own.columns for own in setup.watched])
+    shared = (setup.features, [own.columns for own in setup.watched])
     run = functools.partial(run_compiled, _run_chunks, setup.program, size=size * margins.size)
     done, states, records = run(members, *shared)
     done, records = jax.device_get((done, records))

@@ -103,6 +103,7 @@ def _setting(objective: Any, choices: Choices, data: Dataset, others: Collection
         params.min_equivalent_samples is None,
         params.early_stopping_rounds is None,
         params.max_depth > _MOST_SHALLOW,
+        params.booster == "dart" and params.n_estimators,
     )
     return Setting(
         resolved,

@@ -8,8 +8,17 @@ import numpy as np
 from jaxtyping import Bool, Float, Int32, Int64, Real, UInt8
 
 from jaxboost.data.cuts import MAX_BINS, Cuts
-from jaxboost.trees.grow import Structure
-from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, POSITION, SET_WORDS
+from jaxboost.trees.kernels.layout import (
+    BIN,
+    FEATURE,
+    IS_BLURRED,
+    LEFT,
+    MISSING_BIN,
+    POSITION,
+    SET_WORDS,
+    THRESHOLD,
+)
+from jaxboost.trees.structure import Structure
 
 SET_BYTES = MAX_BINS // 8
 
@@ -112,6 +121,30 @@ def _categories(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> np.nd
     return categories
 
 
+def _tests(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> tuple[np.ndarray, ...]:
+    """Each node's column, threshold, blur and categories."""
+    feature, bin_ = routes[:, FEATURE], np.maximum(routes[:, BIN], 0)
+    cut = cuts.starts[feature] + bin_
+    threshold, only_missing_go_right = (
+        cuts.values[cut],
+        (routes[:, LEFT] > 0) & (bin_ >= cuts.counts[feature]),
+    )
+    if only_missing_go_right.any():
+        threshold[only_missing_go_right] = np.nan
+    return cuts.sources[feature], threshold, cuts.is_blurred[cut], _categories(routes, cuts)
+
+
+def _exact_tests(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> tuple[np.ndarray, ...]:
+    threshold = routes[:, THRESHOLD:].copy().view(np.float64)[:, 0]
+    threshold = threshold.astype(np.result_type(cuts.values, np.float32))
+    return (
+        routes[:, FEATURE],
+        threshold,
+        routes[:, IS_BLURRED] > 0,
+        np.zeros((len(routes), 0), np.uint8),
+    )
+
+
 def concatenate(forests: Sequence[Forest]) -> Forest:
     return Forest(*map(np.concatenate, zip(*forests, strict=True)))
 
@@ -121,6 +154,7 @@ def pack(
     values: Float[np.ndarray, "rounds outputs nodes"],
     covers: Float[np.ndarray, "rounds trees nodes"],
     cuts: Cuts,
+    is_exact: bool,
 ) -> Forest:
     """Pack rounds of grown trees. The numbering does not depend on the order of growth."""
     splits, gains, covers = (
@@ -145,21 +179,18 @@ def pack(
     left = np.zeros(len(old), np.int32)
     left[is_split] = 2 * (np.arange(len(owner)) - splits_before[owner]) + 1
 
-    feature, bin_ = routes[:, FEATURE], np.maximum(routes[:, BIN], 0)
-    cut = cuts.starts[feature] + bin_
-    threshold = np.where(is_split, cuts.values[cut], 0)
-    only_missing_go_right = is_split & (bin_ >= cuts.counts[feature])
-    if only_missing_go_right.any():
-        threshold[only_missing_go_right] = np.nan
+    feature, threshold, is_blurred, categories = (_exact_tests if is_exact else _tests)(
+        routes, cuts
+    )
     return Forest(
         sizes.astype(np.int32),
         left,
-        np.where(is_split, cuts.sources[feature], 0),
-        threshold,
+        np.where(is_split, feature, 0),
+        np.where(is_split, threshold, 0),
         routes[:, MISSING_BIN] > 0,
         values[tree, :, old],
         gains[tree, old],
         covers[tree, old],
-        is_split & cuts.is_blurred[cut],
-        _categories(routes, cuts),
+        is_split & is_blurred,
+        categories,
     )

@@ -21,6 +21,7 @@ from jaxboost.trees.kernels.layout import Ordering
 Sums = Float[Array, "channels *nodes"]
 PerOutput = Float[Array, "width *nodes"]
 PerNode = Float[Array, "*nodes"]
+Bounds = Float[Array, "2 *nodes"]  # the least and the greatest step
 
 
 class Penalties(NamedTuple):
@@ -63,6 +64,12 @@ def _pull(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerOutput:
 
 def _has_curvature(H: PerOutput, penalties: Penalties) -> Bool[Array, "width *nodes"]:
     return (H > 0) & (penalties.min_curvature <= H)
+
+
+def _step(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerOutput:
+    allowed = _has_curvature(H, penalties)
+    step = -(G - _clip(G, penalties.l1)) / jnp.where(allowed, H + penalties.l2, 1)
+    return jnp.where(allowed, _clip(step, penalties.max_step), 0)
 
 
 def _diagonal_score(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerNode:
@@ -120,9 +127,26 @@ class Criterion(NamedTuple):
             else score
         )
 
-    def split_scores(self, left: Sums, right: Sums) -> PerNode:
+    def bounded_step(self, sums: Sums, bounds: Bounds) -> PerNode:
+        """Of a single output."""
+        G, H, penalties = self.unpack(sums)
+        return jnp.clip(_step(G, H, penalties)[0], bounds[0], bounds[1])
+
+    def _bounded_score(self, sums: Sums, bounds: Bounds | None) -> PerNode:
+        score = self.score(sums)
+        if bounds is None:
+            return score
+        step, curvature = self.bounded_step(sums, bounds), sums[1] + self.penalties.l2[0]
+        return jnp.where(score > -jnp.inf, -(2 * sums[0] + curvature * step) * step, score)
+
+    def split_scores(
+        self, left: Sums, right: Sums, bounds: Bounds | None = None, directions: Any = 0
+    ) -> PerNode:
         """A split's gain is this less the `baseline` of its node."""
-        scores = self.score(left) + self.score(right)
+        scores = self._bounded_score(left, bounds) + self._bounded_score(right, bounds)
+        if bounds is not None:
+            rise = self.bounded_step(right, bounds) - self.bounded_step(left, bounds)
+            scores = jnp.where(directions * rise >= 0, scores, -jnp.inf)
         if self.own_gain is None:
             return scores
         flat = [own.reshape(len(own), -1) for own in (left, right)]
@@ -132,8 +156,10 @@ class Criterion(NamedTuple):
         has_rows = (self.cover(left) > 0) & (self.cover(right) > 0)
         return jnp.where((scores > -jnp.inf) & has_rows & (gains < jnp.inf), gains, -jnp.inf)
 
-    def baseline(self, sums: Sums) -> PerNode:
-        return self.score(sums) if self.own_gain is None else jnp.zeros_like(sums[0])
+    def baseline(self, sums: Sums, bounds: Bounds | None) -> PerNode:
+        return (
+            self._bounded_score(sums, bounds) if self.own_gain is None else jnp.zeros_like(sums[0])
+        )
 
     def might_split(self, sums: Sums) -> Bool[Array, "*nodes"]:
         """False for a node that cannot hold two leaves, so that it need not be searched."""
@@ -167,9 +193,7 @@ class Criterion(NamedTuple):
         finite = jnp.isfinite(sums).all(axis=0)
         G, H, penalties = self.unpack(jnp.where(finite[None], sums, 0))
         if not self.is_full:
-            allowed = _has_curvature(H, penalties)
-            step = -(G - _clip(G, penalties.l1)) / jnp.where(allowed, H + penalties.l2, 1)
-            return jnp.where(allowed, _clip(step, penalties.max_step), 0)
+            return _step(G, H, penalties)
         step = -linalg.least_norm_solve(_regularised(H, penalties), G)
         excess = jnp.maximum(jnp.abs(step) / penalties.max_step, 1).max(axis=0)
         return jnp.where(_has_full_curvature(H, penalties)[None], step / excess[None], 0)

@@ -1,68 +1,52 @@
-"""Growing one tree.
+"""Growing one tree: search some nodes, record their splits, choose the next nodes, and repeat.
 
-Every node is split if its best candidate gains enough and its depth allows, so the tree is the
-level-wise one whatever the order of visits. Nodes are taken a tile at a time from a stack, deepest
-first, so that only two tiles of histograms per level are ever alive.
+Without a limit on leaves, every node is split if it gains enough and its depth allows, so the tree
+is the level-wise one whatever the order of visits. Nodes are then taken a tile at a time from a
+stack, deepest first, so that only two tiles of histograms per level are ever alive. With a limit,
+they are taken one at a time from a queue.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32
+from jaxtyping import Array, Bool, Int32
 
-from jaxboost.data.bins import CATEGORY_BINS, END_CELL, FIRST_CELL, MAX_BINS, Bins
-from jaxboost.trees.gain import Criterion
+from jaxboost.data.bins import END_CELL, Bins
+from jaxboost.data.presorted import Presorted
+from jaxboost.trees.constraints import Lineage, children_bounds
 from jaxboost.trees.kernels.layout import (
-    BIN,
     CHILD_SLOT,
     FEATURE,
     LEFT,
     POSITION,
-    SET_WORDS,
     Capacity,
     Channels,
-    Kernels,
     Plan,
-    Ranks,
-    Routes,
-    Sides,
 )
+from jaxboost.trees.search import Found, Rules, proposed, search
+from jaxboost.trees.structure import Structure, depth_of, node_capacity, put, route_width
 
 _MOST_SERIAL_SUMS = 1 << 19
-MAX_DEPTH = 30  # a node's position must fit an int32
-
-# Maps the positions of nodes at one depth to the features that each may split on.
-FeatureFilter = Callable[[Int32[Array, " batch"], Int32[Array, ""]], Bool[Array, "batch features"]]
 
 
-class Structure(NamedTuple):
-    """A tree before it has leaf values. Nodes that are not in use hold zeros."""
+class Limits(NamedTuple):
+    """These size the arrays."""
 
-    routes: Routes  # with the POSITION of nodes that split
-    gains: Float32[Array, " nodes"]
-    sums: Float32[Array, "nodes channels"]
+    depth: int  # the greatest `max_depth` that there is room for
+    leaves: int | None = None
+    is_best_first: bool = False
 
 
 class _Growth(NamedTuple):
     tree: Structure
+    lineage: Lineage | None
     n_nodes: Int32[Array, ""]
-    stack: Plan  # nodes whose children are yet to be searched
-    height: Int32[Array, ""]
+    waiting: Any  # a stack of lines of a plan, with its height; or what was `Found`, by node
     plan: Plan  # the nodes whose children `sides` describes
     workspace: Any
-    sides: Sides
-
-
-def node_capacity(max_depth: int, n_rows: int) -> int:
-    # One more than is needed. XLA would give an odd remainder code of its own, which rounds
-    # differently, and a leaf's value would depend on its number.
-    return min(2 ** (max_depth + 1), 2 * n_rows)
-
-
-def _depth(position: Int32[Array, "*nodes"]) -> Int32[Array, "*nodes"]:
-    return 31 - lax.clz(position)
+    sides: Any
 
 
 def _ranks(chosen: Bool[Array, " batch"]) -> tuple[Int32[Array, " batch"], Int32[Array, ""]]:
@@ -72,130 +56,145 @@ def _ranks(chosen: Bool[Array, " batch"]) -> tuple[Int32[Array, " batch"], Int32
     return counts[:-1], counts[-1]
 
 
-def _put(
-    table: Array, rows: Int32[Array, " batch"], values: Array, keep: Bool[Array, " batch"]
-) -> Array:
-    rows = jnp.where(keep, rows, len(table))
-    return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)
-
-
-def _with_sets(
-    bins: Bins, route: Int32[Array, "batch 3"], ranks: Ranks
-) -> tuple[Int32[Array, "batch 3"], Int32[Array, "batch words"]]:
-    """On a categorical feature, a candidate sends right the bins that are ranked after it."""
-    if not bins.has_categories:
-        return route, route[:, :0]
-    first, n_bins = (
-        bins.features[row, route[:, FEATURE], None] for row in (FIRST_CELL, CATEGORY_BINS)
-    )
-    bin_ = jnp.arange(MAX_BINS, dtype=jnp.int32)[None]
-    own = jnp.take_along_axis(ranks, first + bin_, axis=1, mode="clip").astype(jnp.int32)
-    bits = jnp.where((own > route[:, BIN, None]) & (bin_ < n_bins), jnp.int32(1) << bin_ % 32, 0)
-    is_flag = (n_bins > 0) & (jnp.arange(route.shape[1]) == BIN)[None]
-    words = bits.reshape(len(bits), SET_WORDS, -1).sum(axis=2, dtype=jnp.int32)
-    return jnp.where(is_flag, -1, route), words
-
-
-def _search(
-    kernels: Kernels,
-    bins: Bins,
-    criterion: Criterion,
-    features: FeatureFilter,
-    max_depth: Int32[Array, ""],
-    growth: _Growth,
-) -> _Growth:
-    """Choose splits for the children of the plan's nodes, and stack those that can go deeper."""
-    tree, plan, sides = growth.tree, growth.plan, growth.sides
-    batch = jnp.arange(2 * len(plan), dtype=jnp.int32)
-    nodes = jnp.repeat(plan[:, LEFT], 2) + batch % 2
-    positions = 2 * jnp.repeat(plan[:, POSITION], 2) + batch % 2
-    depth = _depth(positions[1])
-
-    scores = criterion.split_scores(sides.sums[0], sides.sums[1])
-    scores = jnp.where(bins.is_candidate[None], scores, -jnp.inf)
-    choice = kernels.best_candidates(bins, sides, scores, features(positions, depth))
-    parent_score = criterion.baseline(tree.sums[nodes].T)
-    gain = choice.score - parent_score
-    splits = (nodes >= 0) & (gain >= criterion.least_gain(parent_score)) & (gain > 0)
-    splits &= gain < jnp.inf
-
+def _record(bins: Any, rules: Rules, growth: _Growth, found: Found) -> tuple[_Growth, Array]:
+    """Put the worthwhile splits in the tree. Also gives the first columns of their routes."""
+    tree, lineage, nodes, splits = growth.tree, growth.lineage, found.nodes, found.is_worthwhile
     rank, n_splits = _ranks(splits)
-    left = growth.n_nodes + 2 * rank
-    slots = depth * len(batch) + batch
-    route, sets = _with_sets(bins, choice.route, sides.ranks)
-    rows = jnp.column_stack([route, left, positions, nodes, slots, slots, sets])
-    children = jnp.repeat(left, 2) + jnp.tile(batch[:2], len(batch))
+    left, sources = growth.n_nodes + 2 * rank, bins.sources[found.route[:, FEATURE]]
+    heads = jnp.column_stack([found.route, left, found.positions])
+    children = jnp.repeat(left, 2) + jnp.tile(jnp.arange(2, dtype=jnp.int32), len(left))
+
+    def for_children(table: Array, values: Array) -> Array:
+        return put(table, children, values.reshape(-1, *table.shape[1:]), jnp.repeat(splits, 2))
+
+    bounds = tree.bounds
+    if bounds is not None:
+        steps = rules.criterion.bounded_step(found.sums.T, bounds[nodes].T[:, None]).T
+        bounds = for_children(
+            bounds, children_bounds(bounds[nodes], steps, rules.constraints.directions(sources))
+        )
+    if lineage is not None:
+        below = (lineage.groups[nodes] & rules.constraints.memberships(sources), sources)
+        lineage = Lineage(*map(for_children, lineage, (own.repeat(2, axis=0) for own in below)))
+    routes = put(tree.routes, nodes, jnp.column_stack([heads, found.tail]), splits)
     tree = Structure(
-        _put(tree.routes, nodes, jnp.column_stack([rows[:, : POSITION + 1], sets]), splits),
-        _put(tree.gains, nodes, gain, splits),
-        _put(tree.sums, children, choice.sums.reshape(len(children), -1), jnp.repeat(splits, 2)),
+        routes,
+        put(tree.gains, nodes, found.gain, splits),
+        for_children(tree.sums, found.sums),
+        bounds,
     )
-    goes_on = splits & (depth + 1 < max_depth) & criterion.might_split(choice.sums.T).any(axis=0)
-    place, n_stacked = _ranks(goes_on)
-    return growth._replace(
-        tree=tree,
-        n_nodes=growth.n_nodes + 2 * n_splits,
-        stack=_put(growth.stack, growth.height + place, rows, goes_on),
-        height=growth.height + n_stacked,
-    )
+    return growth._replace(tree=tree, lineage=lineage, n_nodes=growth.n_nodes + 2 * n_splits), heads
 
 
-def _pop(bins: Bins, max_depth: Int32[Array, ""], growth: _Growth) -> _Growth:
-    """Plan to split the nodes on top of the stack that share the topmost's depth."""
-    tile = len(growth.plan)
+def _next_on_stack(bins: Any, rules: Rules, growth: _Growth, found: Found) -> _Growth:
+    """Stack the splits that can go deeper, and plan those on top that share the topmost's depth."""
+    (growth, heads), tile, depth = (
+        _record(bins, rules, growth, found),
+        len(growth.plan),
+        depth_of(found.positions[1]),
+    )
+    slots = 2 * tile * depth + jnp.arange(2 * tile, dtype=jnp.int32)
+    lines = jnp.column_stack([heads, found.nodes, slots, slots, found.tail])
+    goes_on = found.is_worthwhile & (depth + 1 < rules.max_depth)
+    goes_on &= rules.criterion.might_split(found.sums.T).any(axis=0)
+    (stack, height), (place, n_stacked) = growth.waiting, _ranks(goes_on)
+    stack, height = put(stack, height + place, lines, goes_on), height + n_stacked
+
     index = jnp.arange(tile, dtype=jnp.int32)
-    rows = growth.stack[jnp.maximum(growth.height - 1 - index, 0)]
-    depths = _depth(rows[:, POSITION])
-    taken = (index < growth.height) & (depths == depths[0])
+    lines = stack[jnp.maximum(height - 1 - index, 0)]
+    depths = depth_of(lines[:, POSITION])
+    taken = (index < height) & (depths == depths[0])
     # The deepest histograms have no children to serve, but categories are sorted from them.
-    is_kept = (depths + 2 < max_depth) | bins.has_categories
+    is_kept = (depths + 2 < rules.max_depth) | bins.has_categories
     child_slots = jnp.where(is_kept, 2 * ((depths + 1) * tile + index), -1)
-    rows = jnp.where((jnp.arange(rows.shape[1]) == CHILD_SLOT)[None], child_slots[:, None], rows)
-    plan = jnp.where(taken[:, None], rows, -2)
-    return growth._replace(plan=plan, height=growth.height - taken.sum(dtype=jnp.int32))
+    lines = jnp.where((jnp.arange(lines.shape[1]) == CHILD_SLOT)[None], child_slots[:, None], lines)
+    waiting = (stack, height - taken.sum(dtype=jnp.int32))
+    return growth._replace(plan=jnp.where(taken[:, None], lines, -2), waiting=waiting)
 
 
-def grow(
-    kernels: Kernels,
-    bins: Bins,
-    channels: Channels,
-    sampled: Bool[Array, " rows"],
-    features: FeatureFilter,
-    criterion: Criterion,
-    max_depth: Int32[Array, ""],
-    depth_limit: int,
-    axis_names: tuple[str, ...] = (),
-) -> Structure:
-    """Grow a tree on the sampled rows. The channels are those that the criterion sums.
-
-    `max_depth` is at most `depth_limit`, which sizes the arrays.
-
-    Under `vmap`, name its axes: all trees then step until the last is done, which for the others
-    changes nothing. Otherwise JAX would copy the workspace at every step to hold them still.
-    """
-
-    def for_any_tree(condition: Bool[Array, ""]) -> Bool[Array, ""]:
-        return lax.pmax(condition, axis_names) if axis_names else condition
-
-    tile = kernels.tile_size(bins, len(channels), depth_limit)
-    capacity = Capacity(
-        node_capacity(depth_limit, kernels.n_shards * bins.n_rows), tile, 2 * tile * depth_limit
+def _next_in_queue(
+    bins: Any, rules: Rules, limits: Limits, growth: _Growth, found: Found
+) -> _Growth:
+    """Make the split that gains most, or else the first, level by level. Node n has slot n + 1."""
+    queue = jax.tree.map(
+        lambda old, new: put(old, found.nodes, new, found.is_worthwhile), growth.waiting, found
     )
-    workspace, sides = kernels.open_root(bins, channels, criterion.ordering(), sampled, capacity)
-    root_sums = sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
-    n_words = SET_WORDS * bins.has_categories
+    priority = queue.gain if limits.is_best_first else 2**30 - queue.positions
+    best = jnp.argmax(jnp.where(queue.is_worthwhile, priority, 0))
+    chosen = jax.tree.map(lambda own: lax.dynamic_slice_in_dim(own, best, 1), queue)
+    most_nodes = 2 * (limits.leaves or 0) - 1
+    chosen = chosen._replace(is_worthwhile=chosen.is_worthwhile & (growth.n_nodes < most_nodes))
+    growth, heads = _record(bins, rules, growth, chosen)
+    line = jnp.column_stack(
+        [heads, chosen.nodes, chosen.nodes + 1, heads[:, LEFT] + 1, chosen.tail]
+    )
+    plan = jnp.where(chosen.is_worthwhile[:, None] & (growth.n_nodes < most_nodes), line, -2)
+    waiting = queue._replace(is_worthwhile=queue.is_worthwhile.at[best].set(False))
+    return growth._replace(plan=plan, waiting=waiting)
+
+
+def _start(
+    kernels: Any, bins: Any, channels: Channels, sampled: Array, rules: Rules, limits: Limits
+) -> _Growth:
+    n_nodes = node_capacity(limits.depth, limits.leaves, kernels.n_shards * bins.n_rows)
+    tile = 1 if limits.leaves else kernels.tile_size(bins, len(channels), limits.depth)
+    capacity = Capacity(n_nodes, tile, n_nodes + 1 if limits.leaves else 2 * tile * limits.depth)
+    workspace, sides = kernels.open_root(
+        bins, channels, rules.criterion.ordering(), sampled, capacity
+    )
+    is_exact = isinstance(bins, Presorted)
+    root_sums = (
+        sides.totals[1] if is_exact else sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
+    )
+    n_words = route_width(bins) - POSITION - 1
+
+    def zeros(*shape: int, dtype: Any = jnp.int32) -> Array:
+        return jnp.zeros((n_nodes, *shape), dtype)
+
+    gains, unbounded = zeros(dtype=jnp.float32), jnp.array([[-jnp.inf, jnp.inf]], jnp.float32)
     tree = Structure(
-        jnp.zeros((capacity.nodes, POSITION + 1 + n_words), jnp.int32),
-        jnp.zeros(capacity.nodes, jnp.float32),
-        jnp.zeros((capacity.nodes, len(channels)), jnp.float32).at[0].set(root_sums),
+        zeros(POSITION + 1 + n_words),
+        gains,
+        zeros(len(channels), dtype=jnp.float32).at[0].set(root_sums),
+        unbounded.repeat(n_nodes, axis=0) if rules.constraints.is_monotone else None,
     )
     # The root is the right child of a parent at position 0, whose left child is no node.
     plan = jnp.full((tile, CHILD_SLOT + 1 + n_words), -2, jnp.int32)
     plan = plan.at[0, LEFT].set(-1).at[0, POSITION].set(0)
-    stack = jnp.zeros((capacity.slots, plan.shape[1]), jnp.int32)
+    waiting: Any = jnp.zeros((capacity.slots, plan.shape[1]), jnp.int32), jnp.int32(0)
+    if limits.leaves:
+        sums = zeros(2, len(channels), dtype=jnp.float32)
+        waiting = Found(zeros(), zeros(), zeros(3), zeros(n_words), gains, sums, zeros(dtype=bool))
+    lineage = rules.constraints.first_lineage(n_nodes)
+    return _Growth(tree, lineage, jnp.int32(1), waiting, plan, workspace, sides)
 
-    def search(growth: _Growth) -> _Growth:
-        return _pop(bins, max_depth, _search(kernels, bins, criterion, features, max_depth, growth))
+
+def grow(
+    kernels: Any,
+    bins: Bins | Presorted,
+    channels: Channels,
+    sampled: Bool[Array, " rows"],
+    rules: Rules,
+    limits: Limits,
+    axis_names: tuple[str, ...] = (),
+) -> Structure:
+    """Grow a tree on the sampled rows. The channels are those that the criterion sums.
+
+    Under `vmap`, name its axes: all trees then step until the last is done, which for the others
+    changes nothing. Otherwise JAX would copy the workspace at every step to hold them still.
+    """
+    start, candidates = _start(kernels, bins, channels, sampled, rules, limits), None
+    if rules.proposal == "tree" and isinstance(bins, Bins):
+        candidates = proposed(bins, rules, start.sides)[1:2]
+
+    def for_any_tree(condition: Bool[Array, ""]) -> Bool[Array, ""]:
+        return lax.pmax(condition, axis_names) if axis_names else condition
+
+    def plan(growth: _Growth) -> _Growth:
+        found = search(kernels, bins, rules, *growth[:2], growth.plan, growth.sides, candidates)
+        if limits.leaves:
+            return _next_in_queue(bins, rules, limits, growth, found)
+        return _next_on_stack(bins, rules, growth, found)
 
     def split(growth: _Growth) -> _Growth:
         workspace, sides = kernels.split_nodes(bins, growth.workspace, growth.sides, growth.plan)
@@ -204,16 +203,17 @@ def grow(
     def goes_on(growth: _Growth) -> Bool[Array, ""]:
         return for_any_tree(growth.plan[0, LEFT] >= -1)
 
-    start = _Growth(tree, jnp.int32(1), stack, jnp.int32(0), plan, workspace, sides)
-
     def finish() -> Structure:
         # The first way compiles the search once. The second never splits by an empty plan.
         if kernels.cost_follows_plan:
-            return lax.while_loop(goes_on, lambda own: split(search(own)), start).tree
-        return lax.while_loop(goes_on, lambda own: search(split(own)), search(start)).tree
+            return lax.while_loop(goes_on, lambda own: split(plan(own)), start).tree
+        return lax.while_loop(goes_on, lambda own: plan(split(own)), plan(start)).tree
 
-    if sides.sums.size > _MOST_SERIAL_SUMS or not kernels.cost_follows_plan:
+    is_large = isinstance(bins, Bins) and start.sides.sums.size > _MOST_SERIAL_SUMS
+    if is_large or not kernels.cost_follows_plan:
         return finish()
     # On a CPU, XLA would wake its threads to score a few microseconds' worth of candidates. Inside
     # a conditional it does not.
-    return lax.cond(for_any_tree(jnp.isfinite(root_sums).all()), finish, lambda: tree)
+    return lax.cond(
+        for_any_tree(jnp.isfinite(start.tree.sums[0]).all()), finish, lambda: start.tree
+    )

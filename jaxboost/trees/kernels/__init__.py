@@ -54,6 +54,12 @@ def formulation_for(platform: str) -> str:
     return _requested() or {"cpu": "portable", "tpu": "tpu"}.get(platform, "gpu")
 
 
+def exact_kernels() -> Kernels:
+    if isinstance(choose_kernels(), Portable):
+        raise ValueError("tree_method='exact' runs only on a CPU, with the Numba kernels")
+    return cast(Kernels, importlib.import_module("jaxboost.trees.kernels.exact"))
+
+
 def choose_kernels() -> Kernels:
     """The kernels for JAX's default device, unless `JAXBOOST_KERNELS` names others."""
     if on_cpu() and _requested() is None:

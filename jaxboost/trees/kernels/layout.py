@@ -13,6 +13,8 @@ from jaxboost.data.bins import Bins, Columns
 # have a bit set for each bin that goes to LEFT + 1.
 FEATURE, BIN, MISSING_BIN, LEFT = range(4)
 ROUTE_COLUMNS, SET_WORDS = 4, 8
+# Under exact search BIN is a rank, and those columns end in a flag and a float64 threshold.
+IS_BLURRED, THRESHOLD = -3, -2
 Routes = Int32[Array, "nodes columns"]
 
 # A plan is a table of routes for the nodes to split now, with these columns too. POSITION is 1 at

@@ -34,7 +34,7 @@ def _int64(*shape: int) -> Buffer:
     return Buffer((*shape, 2), jnp.uint32)
 
 
-def _interleave(channels: Channels) -> Complex64[Array, "planes rows"]:
+def interleave(channels: Channels) -> Complex64[Array, "planes rows"]:
     # As a complex number, a pair is computed in one vectorised pass; `stack` would take two.
     first, second = jnp.split(jnp.pad(channels, ((0, len(channels) % 2), (0, 0))), 2)
     return jax.lax.complex(first, second)
@@ -68,7 +68,7 @@ def open_root(
     sampled: Bool[Array, " rows"],
     capacity: Capacity,
 ) -> tuple[Workspace, Sides]:
-    pairs, batch = _interleave(channels), 2 * capacity.tile
+    pairs, batch = interleave(channels), 2 * capacity.tile
     work = bins.n_entries + 4 * bins.n_cells
     threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
     words = counting.COUNTER_PITCH * len(bins.columns.dense)
@@ -125,7 +125,7 @@ def sum_by_leaf(
 ) -> Float32[Array, "2 channels nodes"]:
     if leaves is None:
         channels = jnp.pad(channels, ((0, 0), (0, -channels.shape[1] % fixed_point.ROW_MULTIPLE)))
-    pairs = _interleave(channels)
+    pairs = interleave(channels)
     parts = max(1, min(thread_count(), pairs.shape[1] // max(fixed_point.ROWS_PER_PART, n_nodes)))
     results = (
         _scales(pairs),

@@ -50,12 +50,12 @@ def split_nodes(frame: int) -> int:
 
 
 @helper
-def _highest(scores: np.ndarray, start: int, end: int) -> float:
-    highest = simd.splat(np.float32(-np.inf), CELL_MULTIPLE)
+def highest(scores: np.ndarray, start: int, end: int) -> float:
+    lanes = simd.splat(np.float32(-np.inf), CELL_MULTIPLE)
     for cell in range(start, end - CELL_MULTIPLE + 1, CELL_MULTIPLE):
         candidates = simd.load(scores, cell, CELL_MULTIPLE)
-        highest = simd.where(candidates > highest, candidates, highest)
-    found = simd.last(simd.running_max(highest))
+        lanes = simd.where(candidates > lanes, candidates, lanes)
+    found = simd.last(simd.running_max(lanes))
     for cell in range(end - (end - start) % CELL_MULTIPLE, end):
         found = scores[cell] if scores[cell] > found else found
     return found
@@ -70,16 +70,16 @@ def _best_feature(features: np.ndarray, scores: np.ndarray, allowed: np.ndarray)
     for first in range(0, n_features, size):
         stop = min(first + size, n_features)
         cells = features[FIRST_CELL, first], features[END_CELL, stop - 1]
-        if first and max(_highest(scores[0], *cells), _highest(scores[-1], *cells)) <= best:
+        if first and max(highest(scores[0], *cells), highest(scores[-1], *cells)) <= best:
             continue
         for feature in range(first, stop):
             cells = features[FIRST_CELL, feature], features[END_CELL, feature]
             for direction in range(
                 allowed[feature] * (2 if features[MISSING_CELL, feature] else 1)
             ):
-                highest = _highest(scores[direction], *cells)
-                if highest > best:
-                    best, winner, way = highest, feature, direction
+                own = highest(scores[direction], *cells)
+                if own > best:
+                    best, winner, way = own, feature, direction
     return best, winner, way
 
 

@@ -188,7 +188,10 @@ def _sort_keys(
             H = np.float32(_in_bin(curvatures, bin_)) * units[1]
             is_known = H > 0 and ordering[LEAST_CURVATURE, output] <= H
             ratio = G / (H + ordering[L2, output]) if is_known else np.float32(0)
-            bits, strength = simd.bits_of(ratio), max(strength, G * ratio)
+            bits, strength = (
+                simd.last(simd.reinterpret(simd.splat(ratio, 1), np.int32)),
+                max(strength, G * ratio),
+            )
             own[bin_] = (bits ^ (bits >> 31 & 0x7FFFFFFF)) & -MAX_BINS | bin_
         if strength > strongest or output == 0:
             strongest = strength
