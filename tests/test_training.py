@@ -207,6 +207,13 @@ def test_subsample_and_seed():
     assert sizes.std() == pytest.approx(np.sqrt(500 * 0.3 * 0.7), rel=0.25)
 
 
+def test_every_row_is_as_likely_to_be_sampled():
+    draw = jax.vmap(lambda key: sampling.sample_rows(key, jnp.float32(0.3), jnp.arange(64)))
+    kept = np.asarray(draw(jnp.arange(20_000, dtype=jnp.uint32)))
+    np.testing.assert_allclose(kept.mean(axis=0), 0.3, atol=0.015)
+    np.testing.assert_allclose(np.corrcoef(kept.T), np.eye(64), atol=0.04)
+
+
 def test_column_samples_are_nested_and_fair():
     bins = jb.Dataset(np.eye(20), np.ones(20)).bins
 

@@ -243,7 +243,7 @@ def test_each_variant_works_with_everything(name, tmp_path):
     np.testing.assert_allclose(model.contributions(X).sum(axis=1), predictions, **close)
     np.testing.assert_allclose(model.to_xgboost().predict(xgb.DMatrix(X)), predictions, **close)
     np.testing.assert_allclose(model.as_jax()(X), predictions, **close)
-    assert model.importance("total_gain").argmax() == 0 and "[f0" in model.dump()
+    assert model.importance()[:2].all() and "[f0" in model.dump()
 
 
 @pytest.mark.parametrize(

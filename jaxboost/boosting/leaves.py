@@ -52,6 +52,7 @@ class Monotony(NamedTuple):
     covers: Float[Array, "trees nodes"]
     directions: Int32[Array, "trees nodes"]
     depth: int
+    is_obeyed: bool = False  # by the steps that growth has proposed
 
     def __call__(self, values: Values) -> Values:
         one_tree = functools.partial(made_monotone, depth=self.depth)
@@ -72,7 +73,9 @@ class Proposal(NamedTuple):
     monotony: Monotony | None
 
     def constrained(self, values: Values) -> Values:
-        return values if self.monotony is None else self.monotony(values)
+        if self.monotony is None or (self.monotony.is_obeyed and values is self.steps):
+            return values
+        return self.monotony(values)
 
     def losses_after(self, values: Values) -> PerRow:
         return self.problem.losses(moved(self.margins, values, self.leaves))

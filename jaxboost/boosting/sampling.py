@@ -35,7 +35,7 @@ def fold_in(key: Key, *numbers: ArrayLike) -> UInt32[Array, "*shape"]:
 def _draws(key: Key, units: Integer[Array, " rows"]) -> Int32[Array, " rows"]:
     # With the key mixed in first, XLA finds no array of hashes to keep from round to round.
     key = fold_in(key, _ROWS)
-    return (_mix(_mix(units.astype(jnp.uint32) + key) ^ _mix(key)) >> 8).astype(jnp.int32)
+    return (_mix(_mix(units.astype(jnp.uint32) + key) ^ _mix(~key)) >> 8).astype(jnp.int32)
 
 
 def uniform_draws(key: Key, units: Integer[Array, " rows"]) -> Float32[Array, " rows"]:

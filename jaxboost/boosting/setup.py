@@ -99,7 +99,7 @@ def _require_memory(method: Method, data: Dataset, n_cells: int, n_outputs: int)
     width = n_outputs if method.shares_trees else 1
     curvatures = n_outputs**2 if method.loss.has_matrices else n_outputs
     by_row = 4 * data.n_padded * (2 * n_outputs + curvatures)
-    by_cell = 32 * width * n_cells * (method.limits.leaves or method.limits.depth + 1)
+    by_cell = 16 * width * n_cells * (method.limits.leaves or method.limits.depth + 1)
     by_node = 20 * method.n_nodes(data.n_padded) * method.n_parallel * (method.dart_rounds or 1)
     require_memory(
         by_row + by_cell + by_node, f"a fit of {len(data):,} rows and {n_outputs:,} outputs"

@@ -105,6 +105,9 @@ def _fit_trees(scene: _Scene, key: Key, target: Target) -> tuple[Grown, Outcome,
     is_finite, monotony = jnp.isfinite(gradients).all() & jnp.isfinite(steps).all(), None
     if method.constraints.is_monotone:
         monotony = monotony_of(method, bins, grown.trees.routes, grown.covers)
+        monotony = monotony._replace(
+            is_obeyed=target.leaf_curvature is None and method.solver is None
+        )
     # A round that fails leaves the margins as they were, for the diagnosis.
     found = (grown.leaves, jnp.where(is_finite, steps, 0), gradients, target.penalties)
     proposal = Proposal(problem, margins, sample, *found, has_drifted, monotony)

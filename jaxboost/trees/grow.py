@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
@@ -26,7 +27,7 @@ from jaxboost.trees.kernels.layout import (
     Plan,
 )
 from jaxboost.trees.search import Found, Rules, proposed, search
-from jaxboost.trees.structure import Structure, depth_of, node_capacity, put, route_width
+from jaxboost.trees.structure import MAX_DEPTH, Structure, depth_of, node_capacity, put, route_width
 
 _MOST_SERIAL_SUMS = 1 << 19
 
@@ -54,6 +55,13 @@ def _ranks(chosen: Bool[Array, " batch"]) -> tuple[Int32[Array, " batch"], Int32
     index = jnp.arange(len(chosen) + 1)
     counts = jnp.sum(chosen[None] & (index[None, :-1] < index[:, None]), axis=1, dtype=jnp.int32)
     return counts[:-1], counts[-1]
+
+
+def _idle_plan(tile: int, n_columns: int, position: int) -> Plan:
+    """One whose only line has no left child, and the root's number and slot for its right child."""
+    plan = np.full((tile, n_columns), -2, np.int32)
+    plan[0, [LEFT, POSITION, CHILD_SLOT]] = -1, position, 1
+    return jnp.asarray(plan)
 
 
 def _record(bins: Any, rules: Rules, growth: _Growth, found: Found) -> tuple[_Growth, Array]:
@@ -93,8 +101,7 @@ def _next_on_stack(bins: Any, rules: Rules, growth: _Growth, found: Found) -> _G
         len(growth.plan),
         depth_of(found.positions[1]),
     )
-    slots = 2 * tile * depth + jnp.arange(2 * tile, dtype=jnp.int32)
-    lines = jnp.column_stack([heads, found.nodes, slots, slots, found.tail])
+    lines = jnp.column_stack([heads, found.nodes, found.slots, found.slots, found.tail])
     goes_on = found.is_worthwhile & (depth + 1 < rules.max_depth)
     goes_on &= rules.criterion.might_split(found.sums.T).any(axis=0)
     (stack, height), (place, n_stacked) = growth.waiting, _ranks(goes_on)
@@ -106,7 +113,7 @@ def _next_on_stack(bins: Any, rules: Rules, growth: _Growth, found: Found) -> _G
     taken = (index < height) & (depths == depths[0])
     # The deepest histograms have no children to serve, but categories are sorted from them.
     is_kept = (depths + 2 < rules.max_depth) | bins.has_categories
-    child_slots = jnp.where(is_kept, 2 * ((depths + 1) * tile + index), -1)
+    child_slots = jnp.where(is_kept, (depths + 2) * tile + index, -1)
     lines = jnp.where((jnp.arange(lines.shape[1]) == CHILD_SLOT)[None], child_slots[:, None], lines)
     waiting = (stack, height - taken.sum(dtype=jnp.int32))
     return growth._replace(plan=jnp.where(taken[:, None], lines, -2), waiting=waiting)
@@ -115,7 +122,7 @@ def _next_on_stack(bins: Any, rules: Rules, growth: _Growth, found: Found) -> _G
 def _next_in_queue(
     bins: Any, rules: Rules, limits: Limits, growth: _Growth, found: Found
 ) -> _Growth:
-    """Make the split that gains most, or else the first, level by level. Node n has slot n + 1."""
+    """Make the split that gains most, or else the first, level by level."""
     queue = jax.tree.map(
         lambda old, new: put(old, found.nodes, new, found.is_worthwhile), growth.waiting, found
     )
@@ -126,8 +133,13 @@ def _next_in_queue(
     chosen = chosen._replace(is_worthwhile=chosen.is_worthwhile & (growth.n_nodes < most_nodes))
     growth, heads = _record(bins, rules, growth, chosen)
     line = jnp.column_stack(
-        [heads, chosen.nodes, chosen.nodes + 1, heads[:, LEFT] + 1, chosen.tail]
+        [heads, chosen.nodes, chosen.slots, heads[:, LEFT] // 2 + 2, chosen.tail]
     )
+    # Children that cannot split get a plan that moves no rows, at a depth where nothing is found.
+    is_last = ~rules.criterion.might_split(chosen.sums.T).any() | (
+        depth_of(chosen.positions) + 1 >= rules.max_depth
+    )
+    line = jnp.where(is_last[:, None], _idle_plan(1, line.shape[1], 1 << MAX_DEPTH - 1), line)
     plan = jnp.where(chosen.is_worthwhile[:, None] & (growth.n_nodes < most_nodes), line, -2)
     waiting = queue._replace(is_worthwhile=queue.is_worthwhile.at[best].set(False))
     return growth._replace(plan=plan, waiting=waiting)
@@ -138,7 +150,11 @@ def _start(
 ) -> _Growth:
     n_nodes = node_capacity(limits.depth, limits.leaves, kernels.n_shards * bins.n_rows)
     tile = 1 if limits.leaves else kernels.tile_size(bins, len(channels), limits.depth)
-    capacity = Capacity(n_nodes, tile, n_nodes + 1 if limits.leaves else 2 * tile * limits.depth)
+    capacity = Capacity(
+        n_nodes,
+        tile,
+        min(limits.leaves, n_nodes) + 1 if limits.leaves else tile * (limits.depth + 1),
+    )
     workspace, sides = kernels.open_root(
         bins, channels, rules.criterion.ordering(), sampled, capacity
     )
@@ -159,12 +175,13 @@ def _start(
         unbounded.repeat(n_nodes, axis=0) if rules.constraints.is_monotone else None,
     )
     # The root is the right child of a parent at position 0, whose left child is no node.
-    plan = jnp.full((tile, CHILD_SLOT + 1 + n_words), -2, jnp.int32)
-    plan = plan.at[0, LEFT].set(-1).at[0, POSITION].set(0)
-    waiting: Any = jnp.zeros((capacity.slots, plan.shape[1]), jnp.int32), jnp.int32(0)
+    plan = _idle_plan(tile, CHILD_SLOT + 1 + n_words, 0)
+    waiting: Any = jnp.zeros((2 * tile * limits.depth, plan.shape[1]), jnp.int32), jnp.int32(0)
     if limits.leaves:
         sums = zeros(2, len(channels), dtype=jnp.float32)
-        waiting = Found(zeros(), zeros(), zeros(3), zeros(n_words), gains, sums, zeros(dtype=bool))
+        waiting = Found(
+            zeros(), zeros(), zeros(), zeros(3), zeros(n_words), gains, sums, zeros(dtype=bool)
+        )
     lineage = rules.constraints.first_lineage(n_nodes)
     return _Growth(tree, lineage, jnp.int32(1), waiting, plan, workspace, sides)
 

@@ -14,10 +14,12 @@ from jaxboost.trees.constraints import Constraints, Lineage
 from jaxboost.trees.gain import Criterion
 from jaxboost.trees.kernels.layout import (
     BIN,
+    CHILD_SLOT,
     FEATURE,
     LEFT,
     POSITION,
     SET_WORDS,
+    SLOT,
     Choice,
     Plan,
     Ranks,
@@ -45,6 +47,7 @@ class Found(NamedTuple):
 
     nodes: Int32[Array, " batch"]
     positions: Int32[Array, " batch"]
+    slots: Int32[Array, " batch"]
     route: Int32[Array, "batch 3"]
     tail: Int32[Array, "batch words"]  # the last columns of its row of routes
     gain: Float32[Array, " batch"]
@@ -133,4 +136,5 @@ def search(
     gain = choice.score - baseline
     is_worthwhile = (nodes >= 0) & (gain >= criterion.least_gain(baseline)) & (gain > 0)
     is_worthwhile &= (gain < jnp.inf) & (depth < rules.max_depth)
-    return Found(nodes, positions, choice.route, tail, gain, choice.sums, is_worthwhile)
+    slots = plan[:, SLOT : CHILD_SLOT + 1].ravel()
+    return Found(nodes, positions, slots, choice.route, tail, gain, choice.sums, is_worthwhile)

@@ -18,8 +18,9 @@ IS_BLURRED, THRESHOLD = -3, -2
 Routes = Int32[Array, "nodes columns"]
 
 # A plan is a table of routes for the nodes to split now, with these columns too. POSITION is 1 at
-# the root, and 2p and 2p + 1 for the children of p. SLOT holds the node's histogram, and its
-# children's go to CHILD_SLOT and the next, unless that is -1. Unused rows have LEFT below 0.
+# the root, and 2p and 2p + 1 for the children of p. SLOT holds the node's histogram. Its left
+# child's replaces that, and its right child's goes to CHILD_SLOT, unless that is -1.
+# Unused rows have LEFT below 0.
 POSITION, NODE, SLOT, CHILD_SLOT = range(4, 8)
 Plan = Int32[Array, "tile columns"]
 

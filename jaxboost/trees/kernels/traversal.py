@@ -42,10 +42,15 @@ def sides_of(bins: Any, route: np.ndarray) -> Any:
 
 
 @inlined
+def _is_above(found: int, last_left: int, missing_bin: int) -> Word:
+    return np.int64((found > last_left) & (found != missing_bin))
+
+
+@inlined
 def side_of(found: int, route: np.ndarray) -> Word:
     """The same for one bin."""
     if route[BIN] >= 0:
-        return np.int64((found > route[BIN]) & (found != route[MISSING_BIN]))
+        return _is_above(found, route[BIN], route[MISSING_BIN])
     return route[np.uint64(route.size - SET_WORDS + (found >> 5))] >> (found & 31) & 1
 
 
@@ -125,16 +130,24 @@ def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count
     for row in range(count):
         moving[n_moving] = row
         n_moving += np.uint64(routes[np.uint32(nodes[row]), LEFT] > 0)
+    dense, is_plain = columns[0], len(columns[1]) == 0 and routes.shape[1] <= SET_WORDS
     while n_moving:
         n_moved, n_moving = n_moving, np.uint64(0)
-        for index in range(n_moved):
+        for index in range(n_moved if is_plain else 0):
             own = np.uint64(moving[index])
-            route = routes[np.uint32(nodes[own])]
-            child = route[LEFT] + side_of(
-                bin_of(columns, route[FEATURE], start + moving[index]), route
+            node = np.uint32(nodes[own])
+            found = dense[np.uint32(routes[node, FEATURE]), np.uint64(start) + own]
+            child = routes[node, LEFT] + _is_above(
+                found, routes[node, BIN], routes[node, MISSING_BIN]
             )
             nodes[own], moving[n_moving] = child, own
             n_moving += np.uint64(routes[np.uint32(child), LEFT] > 0)
+        for index in range(0 if is_plain else n_moved):
+            row = moving[index]
+            route = routes[nodes[row]]
+            nodes[row] = route[LEFT] + side_of(bin_of(columns, route[FEATURE], start + row), route)
+            moving[n_moving] = row
+            n_moving += np.uint64(routes[nodes[row], LEFT] > 0)
 
 
 @helper

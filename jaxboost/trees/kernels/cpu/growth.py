@@ -26,7 +26,7 @@ def open_root(frame: int) -> int:
     spans = ffi.result(frame, workspace.SPANS, np.int32, 2)
     spans[0, 0], spans[0, 1] = 0, n_sampled
     # The root passes for a right child. What is written for its sibling is never read.
-    return ffi.call(build(), frame, 0, n_sampled, 1, 0, 0)
+    return ffi.call(build(), frame, 0, n_sampled, 1, 0, 1)
 
 
 @xla_kernel

@@ -58,7 +58,7 @@ def _finish_dense(frame: int, job: int, part: int) -> int:
         for feature in range(first, stop):
             for side in range(2 if features[CATEGORY_BINS, feature] else 0):
                 node = posted[CHILD] // 2 * 2 + side
-                sides.order_categories(frame, feature, node, posted[CHILD_SLOT] + side)
+                sides.order_categories(frame, feature, node, posted[CHILD_SLOT if side else SLOT])
     return 0
 
 

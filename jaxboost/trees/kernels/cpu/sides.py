@@ -47,8 +47,8 @@ def _record(buffers: Any, slots: Any, place: Any, left: Any, totals: Any, unit: 
     child, slot, child_slot = slots
     sibling = simd.load(prefixes, (slot, channel, cell), _LANES) - left
     if child_slot >= 0:
-        simd.store(prefixes, (child_slot + (child & 1), channel, cell), left)
-        simd.store(prefixes, (child_slot + 1 - (child & 1), channel, cell), sibling)
+        simd.store(prefixes, (child_slot if child & 1 else slot, channel, cell), left)
+        simd.store(prefixes, (slot if child & 1 else child_slot, channel, cell), sibling)
     _write_sides(sides, (channel, child, 0, cell), left, totals[0], unit)
     _write_sides(sides, (channel, child ^ 1, 0, cell), sibling, totals[1], unit)
     return sibling

@@ -155,7 +155,7 @@ class Portable:
             tiles >= 0, children(self._pick, bins.columns, plan, tiles), workspace.nodes
         )
         left_tiles = jnp.where(nodes == self._pick(plan[:, LEFT], tiles), tiles, -1)
-        slots = plan[:, CHILD_SLOT, None] + jnp.arange(2, dtype=jnp.int32)[None]
+        slots = plan[:, SLOT : CHILD_SLOT + 1]
         kept = used & (plan[:, CHILD_SLOT] >= 0)
         slots = jnp.where(kept[:, None], slots, len(workspace.histograms)).ravel()
         with jax.enable_x64(True):
