@@ -1,4 +1,4 @@
-"""Real data, read from the folder that `JAXBOOST_DATA` names. `docs/benchmarks.md` lists it."""
+"""Real data, from the folder that `JAXBOOST_DATA` names, or else from its public home."""
 
 import os
 from pathlib import Path
@@ -6,6 +6,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 from sklearn.datasets import load_svmlight_file
+
+from experiments.downloads import download
 
 
 def available() -> bool:
@@ -19,7 +21,7 @@ def path(name: str) -> Path:
 
 
 def frame(name: str) -> pd.DataFrame:
-    return pd.read_csv(path(f"{name}.csv.gz"))
+    return pd.read_csv(path(f"{name}.csv.gz")) if available() else download(name)
 
 
 def as_codes(column: pd.Series) -> np.ndarray:

@@ -80,7 +80,6 @@ def main(run: Run) -> None:
             *load(name),
             tune={"learning_rate": [0.3]} if run.quick else TUNE,
             max_depth=4,
-            repeats=1 if run.quick else 2,
             results=run.results,
             verbose=False,
         )
@@ -94,6 +93,8 @@ def main(run: Run) -> None:
 
 def marked(arm: pd.Series) -> str:
     """Arrows are for intervals that leave out 0, and daggers for a best value at an edge."""
+    if np.isnan(arm["score"]):
+        return "diverged"
     arrow = " ↓" if arm["high"] < 0 else " ↑" if arm["low"] > 0 else ""
     is_limited = "at its" in arm["notes"] or "reached" in arm["notes"]
     return f"{arm['score']:#.3g}{arrow}{' †' * is_limited}"
