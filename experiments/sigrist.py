@@ -37,7 +37,7 @@ def load(name: str, rng: np.random.RandomState) -> tuple[np.ndarray, np.ndarray]
     return X[is_whole], y[is_whole]
 
 
-def test_errors(run: Run, case: str, repetition: int) -> list[float]:
+def errors_of(run: Run, case: str, repetition: int) -> list[float]:
     """Each arm's, with its rate, leaf minimum and rounds chosen by the validation error."""
     name, _, is_small = case.partition(", ")
     rng, rounds = np.random.RandomState(200 + 10 * repetition), 10 if run.quick else 1000
@@ -72,7 +72,7 @@ def main(run: Run) -> None:
     for case, count in ({"simulated, small": 2} if run.quick else cases).items():
         with run.part("small run" if case in PUBLISHED else "real sets"):
             errors[case] = np.array(
-                [run.once(test_errors, run, case, own) for own in run.each(range(count), case)]
+                [run.once(errors_of, run, case, own) for own in run.each(range(count), case)]
             )
         ours = {arm: mean_and_spread(own, 4) for arm, own in zip(ARMS, errors[case].T, strict=True)}
         rows.append({"Data": case, "Repetitions": count, "From": "ours"} | ours)

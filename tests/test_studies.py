@@ -11,6 +11,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import jaxboost as jb
+from jaxboost.boosting import chunks
 from jaxboost.boosting.fit import Fit
 from jaxboost.studies import tables
 from tests.support import classification, log_loss, regression, squared
@@ -48,6 +49,16 @@ def test_members_equal_fits_run_alone(batch_size):
     assert found.best == found.settings[means.idxmax()] and found.best_score == means.max()
     assert len(found.plot().axes) == 2
     plt.close("all")
+
+
+def test_one_compile_for_numbers_depths_and_folds(monkeypatch):
+    traces, step = [], chunks.step
+    monkeypatch.setattr(chunks, "step", lambda *arguments: traces.append(1) or step(*arguments))
+    objective = jb.Objective(lambda pred, y, k: 0.123 * k * (pred - y) ** 2, hyper={"k": 1})
+    grid = {"loss.k": [1, 2], "max_depth": [2, 5], "subsample": [0.5, 1], "reg_lambda": [0, 9]}
+    params = {**SHORT, "cv": TimeSeriesSplit(3), "update": "newton"}
+    found = jb.sweep(objective, *regression(1500), grid=grid, metric="mae", **params)
+    assert len(found.table) == 48 and len(traces) == 1
 
 
 def grouped(pred, y, mask):

@@ -239,6 +239,12 @@ def test_jobs_too_large_for_memory(monkeypatch):
         jb.train(squared, X, y, **NEWTON)
 
 
+def test_intervals_are_categories():
+    bands = pd.DataFrame({"band": pd.cut(np.arange(9.0), 3)})
+    model = jb.train(squared, bands, np.arange(9) // 3 == 1, **STUMP)
+    np.testing.assert_allclose(model.predict(bands[::-3]), [0, 1, 0], atol=1e-6)
+
+
 def test_durations():
     spans = [[datetime.timedelta(hours=own)] for own in range(8)]
     model = jb.train(squared, spans, np.arange(8) > 2, **STUMP)

@@ -27,11 +27,11 @@ def _is_known(option: tuple[str, int | str]) -> bool:
     return True
 
 
-def _cpu_options(n_margins: int) -> Options:
+def _cpu_options(n_margins: int, is_brief: bool) -> Options:
     # Left alone, XLA uses half of a 512-bit vector unit, wakes its threads for very little work,
     # and keeps arrays alive to save a little more.
     options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
-    if n_margins <= _MOST_HASTY_MARGINS:
+    if n_margins <= (_MOST_SERIAL_MARGINS if is_brief else _MOST_HASTY_MARGINS):
         options["xla_cpu_use_fusion_emitters"] = False  # compiles 30% sooner, and runs 5% slower
     if n_margins <= _MOST_SERIAL_MARGINS:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
@@ -68,11 +68,17 @@ def _jitted(function: Callable[..., Any], static: Any, options: Options, donates
 
 
 def run_compiled(
-    function: Callable[..., Any], static: Any, *arguments: Any, size: int, donates: bool = False
+    function: Callable[..., Any],
+    static: Any,
+    *arguments: Any,
+    size: int,
+    donates: bool = False,
+    is_brief: bool = False,
 ) -> Any:
     """`function(static, *arguments)`, compiled once for equal `static`s.
 
-    `size` is the number of margins. If it `donates`, the first argument is consumed.
+    `size` is the number of margins. If it `donates`, the first argument is consumed. If it
+    `is_brief`, it runs about once a fit, and is better compiled quickly than well.
     """
-    options = _cpu_options(size) if on_cpu() else ()
+    options = _cpu_options(size, is_brief) if on_cpu() else ()
     return _jitted(function, static, options, donates)(static, *arguments)

@@ -44,12 +44,8 @@ class Fit:
             maximize = job.watched != LOSS and bool(job.metrics[job.watched].maximize)
             self.stopping = EarlyStopping(maximize, params.early_stopping_rounds)
         self._batches: list[_Batch] = []
-        work = (
-            size_of(setup.features)
-            * len(setup.first.intercept)
-            * params.num_parallel_tree
-            * params.max_depth
-        )
+        n_trees = len(setup.first.intercept) * params.num_parallel_tree
+        work = size_of(setup.features) * n_trees * params.max_depth
         self._affordable = _FIRST_CHUNK_WORK / work if setup.devices.is_timed else _UNTIMED_ROUNDS
 
     @property
@@ -60,11 +56,8 @@ class Fit:
         """The next chunk. It runs no round that early stopping or a callback could prevent."""
         most = 1 if self.callbacks else min(max(int(self._affordable), 1), MAX_ROUNDS)
         count = 0 if self.is_over else min(most, self.params.n_estimators - self.n_rounds)
-        first, dtype, stopping = (
-            self.setup.first.n_rounds + self.n_rounds,
-            self.dtype,
-            self.stopping,
-        )
+        first = self.setup.first.n_rounds + self.n_rounds
+        dtype, stopping = self.dtype, self.stopping
         settings = settings_of(self.params, dtype, range(first, first + count), MAX_ROUNDS)
         patience = min(stopping.patience, 2**31 - 1) if stopping else count
         left = min(stopping.rounds_left, count) if stopping else count

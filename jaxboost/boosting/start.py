@@ -102,7 +102,9 @@ def _best_constant(static: _Static, rows: Rows, params: Params, *arguments: Arra
 def _fitted(problem: Problem, data: Targets, n_outputs: int) -> Float[np.ndarray, " outputs"]:
     offset = constant_margins(np.zeros(n_outputs, problem.rows.dtype), data)
     arguments = (*problem[2:], offset, guesses_for(problem, data, n_outputs))
-    found = run_compiled(_best_constant, _Static(*problem[:2]), *arguments, size=offset.size)
+    found = run_compiled(
+        _best_constant, _Static(*problem[:2]), *arguments, size=offset.size, is_brief=True
+    )
     if not found.is_finite:
         raise explain_failure(problem, offset, "round 0", False)
     if found.is_unbounded:
@@ -135,4 +137,6 @@ def first_memory(
     update: Update, problem: Problem, margins: Any
 ) -> Float[np.ndarray, "outputs fields"]:
     static = (update, _Static(*problem[:2]))
-    return np.array(run_compiled(_init, static, *problem[2:], margins, size=margins.size))
+    return np.array(
+        run_compiled(_init, static, *problem[2:], margins, size=margins.size, is_brief=True)
+    )

@@ -60,6 +60,8 @@ def _from_codes(
         return all(isinstance(own, types) for own in values)
 
     is_numeric = all_are(numbers.Real, decimal.Decimal, np.bool_)
+    if is_declared and not is_numeric and not all_are(datetime.date, datetime.timedelta):
+        values = list(map(str, values))  # such as the intervals that `pandas.cut` makes
     if (is_numeric and is_declared) or (all_are(str) and values):
         numbered: dict[Category, int] = {}
         place[kept] = [numbered.setdefault(_plain(own), len(numbered)) for own in values]

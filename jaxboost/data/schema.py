@@ -163,4 +163,12 @@ def with_new_categories(known: Schema, own: Schema) -> Schema:
         index: tuple(dict.fromkeys((*old, *own.categories.get(places[index], ()))))
         for index, old in known.categories.items()
     }
-    return known._replace(categories=categories, names=known.names or own.names)
+    sentinels = {schema.missing for schema in (known, own) if not np.isnan(schema.missing)}
+    if len(sentinels) > 1:
+        raise ValueError(f"missing is {own.missing}, but init_model had {known.missing}")
+    return known._replace(
+        categories=categories,
+        names=known.names or own.names,
+        missing=next(iter(sentinels), np.nan),
+        absent_is_missing=known.absent_is_missing or own.absent_is_missing,
+    )

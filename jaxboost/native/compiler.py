@@ -17,7 +17,13 @@ _OPTIONS = {"cache": True, "error_model": "numpy", "_nrt": False}
 
 def _digest_of_kernel_sources() -> str:
     package = Path(__file__).parent.parent
-    patterns = ("native/*.py", "trees/kernels/**/*.py", "data/bins.py", "data/cuts.py")
+    patterns = (
+        "native/*.py",
+        "trees/kernels/**/*.py",
+        "data/bins.py",
+        "data/cuts.py",
+        "data/presorted.py",
+    )
     sources = [file.read_bytes() for own in patterns for file in sorted(package.glob(own))]
     return hashlib.sha256(b"".join(sources) + bytes(bool(numba.config.BOUNDSCHECK))).hexdigest()[
         :10

@@ -55,7 +55,7 @@ def hold_out(
 def _outer_splits(
     data: Dataset, cv: Any, repeats: int, units: RowNumbers, strata: RowNumbers, rng: Any
 ) -> Iterator[Any]:
-    if not isinstance(cv, numbers.Number):
+    if not isinstance(cv, numbers.Number | str | None):
         if repeats != 1:
             raise ValueError("repeats has no effect unless cv is a number of folds")
         yield from (
@@ -67,7 +67,7 @@ def _outer_splits(
     rows, n_units = np.arange(len(data)), len(np.unique(units))
     if not isinstance(cv, int | np.integer) or not 2 <= cv <= n_units:
         kind = "rows" if data.group is None else "groups"
-        raise ValueError(f"cv must be from 2 to the number of {kind}, {n_units}, not {cv}")
+        raise ValueError(f"cv must be from 2 to the number of {kind}, {n_units}, not {cv!r}")
     for _ in range(repeats):
         fold = _ranks(rows, units, strata, rng) % cv
         yield from ((rows[fold != own], rows[fold == own]) for own in range(cv))
