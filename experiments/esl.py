@@ -32,14 +32,14 @@ def adaboost_errors(repetition: int, rounds: int) -> list[float]:
     y = (X**2).sum(axis=1) > 9.34
     stumps = {"max_depth": 1, "n_estimators": rounds, "verbose": False}
     curves = []
-    for criterion in (None, fewer_mistakes):
+    real_valued = ADABOOST | {"leaf_solver": None, "line_search": None}
+    for params in (ADABOOST, ADABOOST | {"split_criterion": fewer_mistakes}, real_valued):
         model = jb.train(
             jb.objectives.exponential(),
             X[:2000],
             y[:2000],
-            split_criterion=criterion,
             **stumps,
-            **ADABOOST,
+            **params,
         )
         curves.append(
             [
@@ -117,6 +117,7 @@ def main(run: Run) -> None:
         ("10.2: one stump, error in %", 45.8, mean_and_error(curves[:, 0, 0], 1)),
         ("10.2: AdaBoost, stumps by Gini index", 5.8, mean_and_error(curves[:, 0, -1], 1)),
         ("10.2: AdaBoost, stumps by weighted error", 5.8, mean_and_error(curves[:, 1, -1], 1)),
+        ("10.2: the same loss, with real-valued leaves", 5.8, mean_and_error(curves[:, 2, -1], 1)),
         ("Spam: five leaves, error in %", 4.5, mean_and_error(spam[0], 1)),
         ("Spam: stumps", 4.7, mean_and_error(spam[1], 1)),
         ("Spam: pruned CART", 8.7, mean_and_error(spam[2], 1)),
@@ -128,8 +129,8 @@ def main(run: Run) -> None:
     axis.plot(
         1 + np.arange(curves.shape[2]),
         curves.mean(axis=0).T,
-        label=["Gini index", "weighted error"],
+        label=["votes, by Gini index", "votes, by weighted error", "real-valued"],
     )
     axis.set(xlabel="rounds", ylabel="test error, %", ylim=(0, 50))
-    axis.legend(title="Discrete AdaBoost, stumps by", frameon=False)
+    axis.legend(title="Stumps", frameon=False)
     run.save_figure(figure)
