@@ -1,23 +1,25 @@
-"""Time jaxboost beside XGBoost and LightGBM, each in its own process. Run nothing else."""
+"""Time jaxboost beside its peers, each in its own process. Run nothing else."""
 
 import argparse
 import os
 import platform
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from importlib.metadata import version
-from statistics import median
+from importlib.metadata import distributions, version
+from importlib.util import find_spec
+from statistics import geometric_mean, median
 from typing import Any
 
-from benchmarks import batches, measure, sweeps, tables, variants
+from benchmarks import batches, cases, libraries, measure, sweeps, variants
+from benchmarks import serving as served
 from benchmarks.cases import Case
 from benchmarks.measure import Figures, in_own_process
 from experiments import datasets
 from experiments.tables import print_header, print_row
 
-LIBRARIES = ("jaxboost", "xgboost", "lightgbm")
-SMALL = Case("5000x20", repeats=15)
-MULTICLASS = (Case("letter", repeats=3), Case("optdigits", repeats=5))
+SMALL = Case("5000x20")
+# A folder that holds another release of XGBoost, from `pip install --target`.
+NEWEST = os.environ.get("JAXBOOST_NEWEST_XGBOOST")
 
 
 def _runnable(cases: Iterable[Case]) -> Iterator[Case]:
@@ -30,62 +32,54 @@ def _runnable(cases: Iterable[Case]) -> Iterator[Case]:
 
 def _medians(
     case: Case,
-    libraries: Iterable[Any],
+    ways: Iterable[Any],
     passes: int,
     run: Callable[..., Figures] = measure.fit_and_predict,
 ) -> list[Figures]:
     """The libraries take turns, so that a slow spell of the machine falls on all of them."""
-    runs = [[in_own_process(run, case, library) for library in libraries] for _ in range(passes)]
+
+    def once(way: Any) -> Figures:
+        if way != "newest":
+            return in_own_process(run, case, way)
+        path = os.pathsep.join([str(NEWEST), os.environ.get("PYTHONPATH", ".")])
+        return in_own_process(run, case, "xgboost", env={"PYTHONPATH": path})
+
+    runs = [[once(way) for way in ways] for _ in range(passes)]
     return [
         {key: median(found[key] for found in own) for key in own[0]}
         for own in zip(*runs, strict=True)
     ]
 
 
-def _compare(cases: Iterable[Case], libraries: tuple[str, ...], passes: int) -> None:
-    print_header(
-        "Data",
-        "Depth",
-        "Fit, s: " + " / ".join(libraries),
-        "Speed-up",
-        "Test loss",
-        "First fit, s",
-        "Predict, ms",
-        "Speed-up over XGBoost",
-    )
-    for case in _runnable(cases):
-        ours, *peers = results = _medians(case, libraries, passes)
+def _xgboosts() -> list[str]:
+    return ["xgboost", "newest"] if NEWEST else ["xgboost"]
+
+
+def train(passes: int, only: str = "") -> None:
+    peers = [*_xgboosts(), *filter(find_spec, libraries.PEERS[1:])]
+    compared = ("Speed-up", "Test loss", "Peak, MB", "Prediction, ms", "Speed-up")
+    print_header("Case", "First fit, s", "jaxboost, s", *peers, *compared)
+    fitting, predicting = [], []
+    for case in _runnable(own for own in cases.TRAINING if only in own.label):
+        able = [own for own in peers if libraries.can_do(own, case)]
+        ours, *others = _medians(case, ["jaxboost", *able], passes)
+        found, best = dict(zip(able, others, strict=True)), min(others, key=lambda own: own["fit"])
+        quickest = min(found[own]["predict"] for own in _xgboosts())
+        fitting.append(best["fit"] / ours["fit"])
+        predicting.append(quickest / ours["predict"])
         print_row(
-            case.name,
-            case.depth,
-            " / ".join(f"{own['fit']:.3g}" for own in results),
-            f"**{min(peer['fit'] for peer in peers) / ours['fit']:.2f}x**",
-            " / ".join(f"{own['loss']:.4f}" for own in results),
+            case.label,
             f"{ours['first']:.1f}",
-            " / ".join(f"{own['predict'] * 1e3:.3g}" for own in results[:2]),
-            f"**{peers[0]['predict'] / ours['predict']:.1f}x**",
+            f"{ours['fit']:.3g}",
+            *(f"{found[own]['fit']:.3g}" if own in found else "" for own in peers),
+            f"**{fitting[-1]:.2f}x**",
+            f"{ours['loss']:.4f} / {best['loss']:.4f}",
+            f"{ours['peak'] / 1e6:.0f} / {best['peak'] / 1e6:.0f}",
+            f"{1e3 * ours['predict']:.3g} / {1e3 * quickest:.3g}",
+            f"**{predicting[-1]:.1f}x**",
         )
-
-
-def train(passes: int) -> None:
-    cases = [
-        SMALL,
-        Case("100000x28", repeats=5),
-        Case("1000000x28"),
-        Case("50000x200"),
-        Case("fremtpl2", repeats=3),
-    ]
-    _compare(cases, LIBRARIES, passes)
-
-
-def deep(passes: int) -> None:
-    _compare(
-        [Case("5000x20", depth=20, repeats=3), Case("1000000x28", depth=12)], LIBRARIES[:2], passes
-    )
-
-
-def multiclass(passes: int) -> None:
-    _compare(MULTICLASS, LIBRARIES, passes)
+    means = [f"**{geometric_mean(own):.2f}x**" for own in (fitting, predicting)]
+    print_row("Geometric mean", *[""] * (2 + len(peers)), means[0], "", "", "", means[1])
 
 
 def strategies(passes: int) -> None:
@@ -95,48 +89,58 @@ def strategies(passes: int) -> None:
         "full Hessian": {"curvature": "full"},
     }
     print_header("Data", "Goal", "Strategy", "Rounds", "Test loss", "Fit, s")
-    for case in _runnable(MULTICLASS):
-        goal = min(own["loss"] for own in _medians(case._replace(repeats=1), LIBRARIES[1:], 1))
+    for case in _runnable([Case("letter"), Case("optdigits")]):
+        goal = min(own["loss"] for own in _medians(case, libraries.PEERS[:2], 1))
         for name, params in options.items():
             found = in_own_process(measure.time_to_loss, case._replace(rounds=2000), params, goal)
             print_row(case.name, goal, name, found["rounds"], found["loss"], found["fit"])
 
 
 def startup(passes: int) -> None:
-    print_header("Numba's cache", "Import, s", "First model, s")
+    waits = {
+        "import": "Import, s",
+        "first": "First model",
+        "edited": "An edited loss",
+        "tenth fewer": "A tenth fewer rows",
+        "half": "Half the rows",
+    }
+    print_header("Numba's cache", *waits.values())
     with tempfile.TemporaryDirectory() as cache:
         for state in ["empty"] + ["filled"] * passes:
-            found = in_own_process(measure.first_model, SMALL, env={"NUMBA_CACHE_DIR": cache})
-            print_row(state, f"{found['import']:.2f}", f"{found['first']:.2f}")
+            found = in_own_process(measure.edit_and_run, SMALL, 5, env={"NUMBA_CACHE_DIR": cache})
+            print_row(state, *(f"{found[own]:.2f}" for own in waits))
 
 
-def memory(passes: int) -> None:
-    print_header("Library", "Input, MB", "Peak beyond it, MB", "First fit, s")
-    for library in LIBRARIES:
-        found = in_own_process(measure.peak_memory, Case("10000000x28", rounds=20), library)
-        print_row(library, round(found["input"] / 1e6), round(found["extra"] / 1e6), found["first"])
+def losses(passes: int) -> None:
+    found = in_own_process(measure.edit_and_run, SMALL, 200)
+    print_header("Losses fitted after the first", "Resident, MB")
+    for count in range(0, 201, 50):
+        print_row(count, round(found[f"resident {count}"] / 1e6))
 
 
-def frames(passes: int) -> None:
-    print_header("Data", "Fit, s: " + " / ".join(LIBRARIES), "Speed-up", "Test AUC", "Peak, MB")
-    for case in _runnable(tables.CASES):
-        ours, *peers = results = _medians(case, LIBRARIES, passes, tables.fit)
+def scaling(passes: int) -> None:
+    print_header("Data", "Fit, s", "Growth", "Peak of a warm fit, MB", "Growth")
+    last = None
+    for n_rows in (10_000, 100_000, 1_000_000, 10_000_000):
+        case = Case(f"{n_rows}x28", rounds=50)
+        runs = [in_own_process(measure.warm_peak, case) for _ in range(passes)]
+        found = {key: median(own[key] for own in runs) for key in runs[0]}
+        growth = [f"{found[key] / last[key]:.1f}x" if last else "" for key in ("fit", "peak")]
         print_row(
-            case.name,
-            " / ".join(f"{own['fit']:.3g}" for own in results),
-            " / ".join(f"**{own['fit'] / ours['fit']:.2f}x**" for own in peers),
-            " / ".join(f"{own['auc']:.4f}" for own in results),
-            " / ".join(f"{own['extra'] / 1e6:.0f}" for own in results),
+            case.name, f"{found['fit']:.3g}", growth[0], f"{found['peak'] / 1e6:.1f}", growth[1]
         )
+        last = found
 
 
 def serving(passes: int) -> None:
-    print_header("Data", "Job", "ms: jaxboost / xgboost", "Speed-up")
-    for case in _runnable([Case("100000x28"), Case("adult, pandas"), tables.CASES[2]]):
-        ours, theirs = _medians(case, LIBRARIES[:2], passes, tables.serve)
-        for job in ours:
-            times = f"{1e3 * ours[job]:.3g} / {1e3 * theirs[job]:.3g}"
-            print_row(case.name, job, times, f"**{theirs[job] / ours[job]:.1f}x**")
+    for index, case in enumerate(_runnable(served.CASES)):
+        ours, *peers = _medians(case, ["jaxboost", *_xgboosts()], passes, served.serve)
+        if index == 0:
+            print_header("Model", *(f"{job}, ms" for job in ours))
+        pairs = [(ours[job], min(own[job] for own in peers)) for job in ours]
+        print_row(
+            case.name, *(f"{1e3 * a:.3g} / {1e3 * b:.3g}, **{b / a:.1f}x**" for a, b in pairs)
+        )
 
 
 def family(passes: int) -> None:
@@ -180,32 +184,19 @@ def capped(passes: int) -> None:
         print_row(size, size // 4 if is_capped else "none", *seconds, f"{found['loss']:.5f}")
 
 
-SUITES = {
+SUITES: dict[str, Callable[..., None]] = {
     suite.__name__: suite
-    for suite in (
-        train,
-        deep,
-        multiclass,
-        strategies,
-        frames,
-        serving,
-        family,
-        sweep,
-        startup,
-        memory,
-        capped,
-    )
+    for suite in (train, serving, family, sweep, strategies, startup, losses, scaling, capped)
 }
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suite", nargs="?", default="train", choices=[*SUITES, "all"])
-    parser.add_argument("--passes", type=int, default=3, help="processes per library and case")
+    parser.add_argument("--passes", type=int, default=1, help="processes per library and case")
+    parser.add_argument("--only", default="", help="the training cases whose names hold this")
     arguments = parser.parse_args()
-    versions = ", ".join(f"{name} {version(name)}" for name in ("jax", "numba", "lightgbm"))
-    print(
-        f"Python {platform.python_version()}, {versions}; {os.cpu_count()} cores, "
-        f"{platform.machine()}"
-    )
+    versions = [f"{name} {version(name)}" for name in ("jax", "numba", "lightgbm", "scikit-learn")]
+    versions += [f"newest {own.name} {own.version}" for own in distributions(path=[NEWEST or ""])]
+    print(f"Python {platform.python_version()}, {', '.join(versions)}; {os.cpu_count()} cores")
     for name in SUITES if arguments.suite == "all" else [arguments.suite]:
-        SUITES[name](arguments.passes)
+        SUITES[name](arguments.passes, *[arguments.only] * (name == "train"))

@@ -1,5 +1,7 @@
 """Single measurements. `in_own_process` runs one in a new interpreter."""
 
+import ctypes
+import functools
 import importlib
 import json
 import os
@@ -16,7 +18,7 @@ from benchmarks.cases import Case, load
 
 Figures = dict[str, float]
 
-_PREDICTIONS = 5
+_LONG_FIT = 8  # seconds, after which a peer, which compiles nothing, gains nothing by warming up
 
 
 def in_own_process(
@@ -39,22 +41,12 @@ def timed(function: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - began, result
 
 
-def fit_and_predict(case: Case, library: str) -> Figures:
-    """Warm times, after a first fit that also compiles. Prediction is of the training rows."""
-    data, fit = load(case), getattr(libraries, library)
-    importlib.import_module(library)
-    first, predict = timed(lambda: fit(case, data))
-    seconds = median(timed(lambda: fit(case, data))[0] for _ in range(case.repeats))
-    loss = libraries.log_loss(predict(data.X_test), data.y_test)
-    predict(data.X)
-    predicting = median(timed(lambda: predict(data.X))[0] for _ in range(_PREDICTIONS))
-    return {"first": first, "fit": seconds, "loss": loss, "predict": predicting}
-
-
-def first_model(case: Case) -> Figures:
-    data = load(case)
-    importing, _ = timed(lambda: importlib.import_module("jaxboost"))
-    return {"import": importing, "first": timed(lambda: libraries.jaxboost(case, data))[0]}
+def warm_seconds(job: Callable[[], Any], budget: float = 1.0) -> float:
+    """The median of as many runs as begin within the budget."""
+    seconds = [timed(job)[0]]
+    while sum(seconds) < budget and len(seconds) < 1000:
+        seconds.append(timed(job)[0])
+    return median(seconds)
 
 
 def resident_bytes(field: str) -> int:
@@ -62,18 +54,66 @@ def resident_bytes(field: str) -> int:
     return next(int(line.split()[1]) * 1024 for line in lines if line.startswith(field))
 
 
-def peak_memory(case: Case, library: str) -> Figures:
-    """How far a first fit, compilation included, raises the resident size. Linux only."""
+def with_peak(job: Callable[[], Any]) -> tuple[int, Any]:
+    """How far a job raises the resident size, and its result. Linux only."""
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before, result = resident_bytes("VmRSS"), job()
+    return resident_bytes("VmHWM") - before, result
+
+
+def fit_and_predict(case: Case, library: str) -> Figures:
+    """The first fit compiles, and sets the peak. Prediction is of the training rows."""
+    data, is_ours = load(case), library == "jaxboost"
+    importlib.import_module("sklearn.ensemble" if library == "sklearn" else library)
+    if case.job == "estimator":
+        importlib.import_module("sklearn.base")
+    typed = (lambda X, like=None: X) if is_ours else libraries.typed
+
+    def fit() -> libraries.Predictor:
+        return getattr(libraries, library)(case, data._replace(X=typed(data.X)))
+
+    peak, (first, predict) = with_peak(lambda: timed(fit))
+    found = {"first": first, "fit": first, "peak": peak}
+    if is_ours or first < _LONG_FIT:
+        found["fit"] = warm_seconds(fit)
+    X = typed(data.X)
+    found["loss"] = libraries.held_out_loss(predict(typed(data.X_test, X)), data)
+    if library in ("jaxboost", "xgboost"):
+        predict(X)
+        found["predict"] = warm_seconds(lambda: predict(X), 0.3)
+    return found
+
+
+def warm_peak(case: Case) -> Figures:
     data = load(case)
-    importlib.import_module(library)
-    Path("/proc/self/clear_refs").write_text("5")  # forget the peak of making the data
-    before = resident_bytes("VmRSS")
-    seconds, _ = timed(lambda: getattr(libraries, library)(case, data))
+    libraries.jaxboost(case, data)
+    peak = with_peak(lambda: libraries.jaxboost(case, data))[0]
+    return {"peak": peak, "fit": warm_seconds(lambda: libraries.jaxboost(case, data))}
+
+
+def edit_and_run(case: Case, n_losses: int) -> Figures:
+    """The waits of a user who fits one loss after another, and then on more rows."""
+    data = load(case)
+    importing, jb = timed(lambda: importlib.import_module("jaxboost"))
+    jnp, seconds, resident = importlib.import_module("jax.numpy"), [], []
+
+    def fit(index: int, n_rows: int = len(data.y)) -> None:
+        def loss(pred: Any, y: Any) -> Any:
+            return jnp.logaddexp(0, pred) - y * pred + (1 + index) * 1e-5 * pred**2
+
+        jb.train(loss, data.X[:n_rows], data.y[:n_rows], verbose=False)
+
+    for index in range(1 + n_losses):
+        seconds.append(timed(functools.partial(fit, index))[0])
+        resident.append(resident_bytes("VmRSS"))
     return {
-        "input": data.X.nbytes + data.y.nbytes,
-        "extra": resident_bytes("VmHWM") - before,
-        "first": seconds,
-    }
+        "import": importing,
+        "first": seconds[0],
+        "edited": median(seconds[1:]),
+        "tenth fewer": timed(lambda: fit(n_losses, len(data.y) * 9 // 10))[0],
+        "half": timed(lambda: fit(n_losses, len(data.y) // 2))[0],
+    } | {f"resident {own}": resident[own] for own in range(0, 1 + n_losses, 50)}
 
 
 def time_to_loss(case: Case, params: dict[str, Any], goal: float) -> Figures:

@@ -1,6 +1,5 @@
 """Each kind of boosting beside the library that is known for it."""
 
-from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,14 +7,14 @@ import numpy as np
 from benchmarks import libraries
 from benchmarks.cases import Case, Split, load
 from benchmarks.libraries import Predictor
-from benchmarks.measure import Figures, timed
+from benchmarks.measure import Figures, warm_seconds
 
 
 class Variant(NamedTuple):
     peer: str
     ours: dict[str, Any]
     theirs: dict[str, Any] | None = None  # if they differ
-    cases: tuple[Case, ...] = (Case("5000x20", repeats=5), Case("200000x28", rounds=50))
+    cases: tuple[Case, ...] = (Case("5000x20"), Case("200000x28", rounds=50))
 
 
 def _best_first(n_leaves: int) -> Variant:
@@ -23,7 +22,7 @@ def _best_first(n_leaves: int) -> Variant:
     return Variant("lightgbm", ours, {"num_leaves": n_leaves, "max_depth": -1})
 
 
-_SLOW = (Case("5000x20", rounds=50, repeats=3), Case("200000x28", rounds=10))
+_SLOW = (Case("5000x20", rounds=50), Case("200000x28", rounds=10))
 _FOREST = {"num_parallel_tree": 50, "subsample": 0.6, "colsample_bynode": 0.4, "learning_rate": 1}
 _CONSTRAINTS = {
     "monotone_constraints": None,
@@ -41,7 +40,7 @@ VARIANTS = {
     "forest": Variant(
         "xgboost",
         _FOREST,
-        cases=(Case("5000x20", rounds=1, repeats=5), Case("200000x28", rounds=1)),
+        cases=(Case("5000x20", rounds=1), Case("200000x28", rounds=1)),
     ),
     "dart": Variant("xgboost", {"booster": "dart", "rate_drop": 0.1}, cases=_SLOW),
     "gblinear": Variant(
@@ -50,7 +49,7 @@ VARIANTS = {
         {"booster": "gblinear", "learning_rate": 0.5, "updater": "coord_descent"},
     ),
     "constraints": Variant("xgboost", _CONSTRAINTS),
-    "CART": Variant("sklearn", {}, cases=(Case("5000x20", repeats=3), Case("100000x28"))),
+    "CART": Variant("sklearn", {}, cases=(Case("5000x20"), Case("100000x28"))),
 }
 
 
@@ -83,7 +82,7 @@ def fit(case: Case, choice: list[str]) -> Figures:
         )
 
     predict = run()
-    seconds = median(timed(run)[0] for _ in range(case.repeats))
+    seconds = warm_seconds(run)
     return {
         "fit": seconds,
         "loss": libraries.log_loss(np.asarray(predict(data.X_test)), data.y_test),
