@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: $(VENV)/has-experiments
 	$(VENV)/bin/python -m experiments.quickstart
@@ -15,8 +15,12 @@ lint: $(VENV)/has-lint
 	$(VENV)/bin/mypy
 	$(VENV)/bin/lint-imports
 
+docs: $(VENV)/has-docs
+	$(VENV)/bin/mkdocs build
+
 bench: $(VENV)/has-benchmarks
-	$(VENV)/bin/python -m benchmarks
+	$(VENV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/newest xgboost-cpu
+	JAXBOOST_NEWEST_XGBOOST=$(VENV)/newest $(VENV)/bin/python -m benchmarks $(SUITE)
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
