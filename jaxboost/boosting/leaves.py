@@ -13,7 +13,7 @@ from jaxboost.boosting.line_search import best_multiples
 from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis, not_before
 from jaxboost.boosting.tangents import held_fixed, quotient, with_derivative
 from jaxboost.trees.constraints import made_monotone
-from jaxboost.trees.gain import Penalties
+from jaxboost.trees.penalties import Penalties
 
 Values = Float[Array, "outputs nodes"]
 Leaves = Int32[Array, "trees rows"]  # a tree per output, or one for all

@@ -19,7 +19,7 @@ from jaxboost.boosting.tangents import quotient
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.objectives.tracing import Traced
 from jaxboost.trees import linalg
-from jaxboost.trees.gain import Penalties
+from jaxboost.trees.penalties import Penalties
 
 Memory = Float[Array, "outputs fields"]
 Notes = dict[str, Array]  # for the history: what the safeguards did

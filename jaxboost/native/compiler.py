@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 from numba.core import event
+from numba.extending import register_jitable
 
 Word = Any  # a machine integer, which Python sees now as an `int` and now as a NumPy scalar
 
@@ -20,6 +21,7 @@ def _digest_of_kernel_sources() -> str:
     patterns = (
         "native/*.py",
         "trees/kernels/**/*.py",
+        "trees/penalties.py",
         "data/bins.py",
         "data/cuts.py",
         "data/presorted.py",
@@ -53,6 +55,12 @@ def helper(function: Callable[..., Any], **options: Any) -> Any:
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper whose arguments must stay in registers."""
     return helper(function, forceinline=True)
+
+
+def share_with_kernels(*functions: Callable[..., Any]) -> None:
+    """Let kernels call plain functions, which stay as they are for other callers."""
+    for function in functions:
+        register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
 
 
 def c_function(function: Callable[..., Any]) -> Any:

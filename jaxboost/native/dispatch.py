@@ -4,7 +4,7 @@ XLA sees one handler, whose last argument says which kernel to run. Under `vmap`
 batch are shared out among the cores, and each kernel sees a call frame without the batch axes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -46,3 +46,10 @@ def xla_kernel(function: Callable[[int], int]) -> Callable[..., Any]:
         return run(*arguments, np.int32(number))
 
     return call
+
+
+def in_place(kernel: Callable[..., Any], fixed: Sequence[Any], updated: Sequence[Any]) -> Any:
+    """Call a kernel whose results are its last arguments, which it overwrites."""
+    aliases = {len(fixed) + index: index for index in range(len(updated))}
+    shapes = tuple(jax.ShapeDtypeStruct(own.shape, own.dtype) for own in updated)
+    return tuple(kernel(shapes, *fixed, *updated, input_output_aliases=aliases))

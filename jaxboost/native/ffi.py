@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from jaxboost.native.compiler import c_function, helper
-from jaxboost.native.simd import instruction
+from jaxboost.native.simd import instruction, prefetch
 
 _FRAME_EXTENSION, _FRAME_API, _FRAME_CONTEXT, _FRAME_ARGUMENTS, _FRAME_RESULTS = 1, 2, 3, 9, 14
 _FRAME_WORDS, _BUFFER_WORDS = 16, 6
@@ -86,6 +86,7 @@ def _memory_reader(dtype: Any) -> Any:
 # `words(address, count)` views memory as an array.
 words = _memory_reader(types.int64)
 floats = _memory_reader(types.float64)
+singles = _memory_reader(types.float32)
 integers = _memory_reader(types.int32)
 octets = _memory_reader(types.uint8)
 
@@ -160,6 +161,15 @@ def _described(frame: int, frame_word: int, index: int, word: int) -> int:
     return words(words(words(frame, _FRAME_WORDS)[frame_word], index + 1)[index], _BUFFER_WORDS)[
         word
     ]
+
+
+@helper
+def prefetch_buffers(frame: int) -> None:
+    """Another core has just described them, and fetching each when needed would add up the waits."""
+    for frame_word in (_FRAME_ARGUMENTS, _FRAME_RESULTS):
+        for index in range(words(frame, _FRAME_WORDS)[frame_word - _COUNT_BEFORE_LIST]):
+            for word in (_BUFFER_DIMS, _BUFFER_DATA):
+                prefetch(words(_described(frame, frame_word, index, word), 1), 0)
 
 
 @helper

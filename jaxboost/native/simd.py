@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 
 _I32 = ir.IntType(32)
 
@@ -137,10 +137,25 @@ def cast(context: Any, builder: Any, signature: Any, lanes: Any, dtype: Any) -> 
     return convert(lanes, context.get_value_type(signature.return_type))
 
 
-@instruction(lambda mask, chosen, other: other)
-def where(context: Any, builder: Any, signature: Any, mask: Any, chosen: Any, other: Any) -> Any:
-    chosen = _as_lanes(context, builder, chosen, signature.args[1], signature.return_type)
+@instruction(lambda mask, chosen, other: other if isinstance(other, Lanes) else chosen)
+def where(context: Any, builder: Any, signature: Any, mask: Any, *values: Any) -> Any:
+    chosen, other = (
+        _as_lanes(context, builder, value, given, signature.return_type)
+        for value, given in zip(values, signature.args[1:], strict=True)
+    )
     return builder.select(mask, chosen, other)
+
+
+def define_where(function: Callable[..., Any]) -> None:
+    """Make another library's `where` mean this one, for lanes in compiled code."""
+
+    def of_lanes(mask: Any, chosen: Any, other: Any) -> Any:
+        return where(mask, chosen, other)
+
+    def choose(mask: Any, chosen: Any, other: Any) -> Any:
+        return of_lanes if isinstance(mask, Lanes) else None
+
+    overload(function, jit_options={"forceinline": True, "_nrt": False})(choose)
 
 
 @instruction(
@@ -266,8 +281,19 @@ def _comparison(symbol: str) -> Callable[..., Any]:
     return emit
 
 
+@type_callable(operator.neg)
+def _negated_type(context: Any) -> Any:
+    return lambda lanes: lanes if isinstance(lanes, Lanes) else None
+
+
+@lower_builtin(operator.neg, Lanes)
+def _negated(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return builder.fneg(values[0])
+
+
 for _name in ("add", "sub", "mul", "and_"):
     _define_operator(getattr(operator, _name), _arithmetic(_name), compares=False)
 _define_operator(operator.rshift, _shift_right, compares=False)
-for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<"}.items():
+_define_operator(operator.truediv, _arithmetic("div"), compares=False)
+for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}.items():
     _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)

@@ -94,20 +94,38 @@ def _relax(context: Any, builder: Any, signature: Any, spins: Any) -> None:
 
 
 @helper
-def _work(from_back: bool) -> int:
-    """Do parts until none is left. Opposite ends keep each thread on the data in its own cache."""
-    board, done = _board(), 0
+def offer(address: int, count: int) -> None:
+    """Put so many items up for `claim`, in one word."""
+    _write(address, 0, count * _BACK)
+
+
+@helper
+def claim(address: int, from_back: bool) -> int:
+    """An item, or -1. Opposite ends keep each thread on the data in its own cache."""
     while True:
-        unclaimed = _read(board, _UNCLAIMED)
+        unclaimed = _read(address, 0)
         start, end = unclaimed % _BACK, unclaimed // _BACK
         if start == end:
+            return -1
+        if _swap(address, 0, unclaimed, unclaimed - _BACK if from_back else unclaimed + 1):
+            return end - 1 if from_back else start
+
+
+@helper
+def _work(from_back: bool) -> int:
+    """Do parts until none is left."""
+    board, done = _board(), 0
+    while True:
+        part = claim(board + 8 * _UNCLAIMED, from_back)
+        if part < 0:
             return done
-        if _swap(board, _UNCLAIMED, unclaimed, unclaimed - _BACK if from_back else unclaimed + 1):
-            # The job is read only after the claim, which keeps its owner from replacing it.
-            posted = ffi.words(board, 64)
-            ffi.call(posted[_TASK], posted[_FRAME], posted[_JOB], end - 1 if from_back else start)
-            _add(board, _FINISHED, 1)
-            done += 1
+        # The job is read only after the claim, which keeps its owner from replacing it.
+        posted = ffi.words(board, 64)
+        if from_back and done == 0:
+            ffi.prefetch_buffers(posted[_FRAME])
+        ffi.call(posted[_TASK], posted[_FRAME], posted[_JOB], part)
+        _add(board, _FINISHED, 1)
+        done += 1
 
 
 @ffi.task
@@ -131,7 +149,7 @@ def _share(task: int, frame: int, job: int, parts: int) -> int:
     posted[_TASK], posted[_FRAME], posted[_JOB] = task, frame, job
     _write(board, _FINISHED, 0)
     _write(board, _DISMISSED, 0)
-    _write(board, _UNCLAIMED, parts * _BACK)
+    offer(board + 8 * _UNCLAIMED, parts)
     for _ in range(min(parts, posted[_THREADS]) - 1 - _read(board, _HELPERS)):
         if ffi.schedule(frame, _help()):
             _add(board, _HELPERS, 1)
@@ -148,6 +166,12 @@ def _share(task: int, frame: int, job: int, parts: int) -> int:
 def run(task: int, frame: int, job: int, parts: int) -> None:
     """Call `task(frame, job, part)` for each part, and return when all are done."""
     ffi.call(_share(), task, frame, job, parts)
+
+
+@helper
+def at_hand() -> int:
+    """How many threads a job could have now."""
+    return 1 if _read(_board(), _TAKEN) else _read(_board(), _THREADS)
 
 
 @helper

@@ -15,27 +15,13 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.trees import linalg
 from jaxboost.trees.kernels.layout import Ordering
+from jaxboost.trees.penalties import Penalties, PerOutput, if_enough_rows, leaf_score, leaf_step
 
 # The channels are the gradients, then the curvatures (a matrix's upper triangle), then, if there
 # is a least row count, ones.
 Sums = Float[Array, "channels *nodes"]
-PerOutput = Float[Array, "width *nodes"]
 PerNode = Float[Array, "*nodes"]
 Bounds = Float[Array, "2 *nodes"]  # the least and the greatest step
-
-
-class Penalties(NamedTuple):
-    """What holds a tree back, in the units of the sums, for each output."""
-
-    l2: Float[Array, " width"]
-    l1: Float[Array, " width"]
-    max_step: Float[Array, " width"]  # inf for no limit
-    min_curvature: Float[Array, " width"]
-    min_ranked: Float[Array, " width"]  # a category with less curvature is sorted as 0
-    emphasis: Float[Array, " width"]  # multiplies the output's part of a shared score
-    min_count: Float[Array, " width"]
-    min_gain: Float[Array, " width"]
-    min_relative_gain: Float[Array, " width"]  # as a fraction of the parent's score
 
 
 def as_channels(
@@ -51,37 +37,11 @@ def _triangle_index(width: int) -> np.ndarray:
     return np.maximum(index, index.T)
 
 
-def _clip(value: PerOutput, bound: PerOutput) -> PerOutput:
-    # Each of these is one instruction, where `jnp.clip` spends several on NaN.
-    value = jnp.where(value < bound, value, bound)
-    return jnp.where(value > -bound, value, -bound)
-
-
-def _pull(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerOutput:
-    """The gradient that would give the right step if there were no α and no limit."""
-    return _clip(G - _clip(G, penalties.l1), penalties.max_step * (H + penalties.l2))
-
-
-def _has_curvature(H: PerOutput, penalties: Penalties) -> Bool[Array, "width *nodes"]:
-    return (H > 0) & (penalties.min_curvature <= H)
-
-
-def _step(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerOutput:
-    allowed = _has_curvature(H, penalties)
-    step = -(G - _clip(G, penalties.l1)) / jnp.where(allowed, H + penalties.l2, 1)
-    return jnp.where(allowed, _clip(step, penalties.max_step), 0)
-
-
 def _diagonal_score(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerNode:
-    pull = _pull(G, H, penalties)
-    # XGBoost leaves α out of the score as soon as steps are limited, and so do we.
-    slope = jnp.where(penalties.max_step < jnp.inf, 2 * G - pull, pull)
-    # The quotient is used once, or XLA would write it to memory.
-    scores = slope * (pull / (H + penalties.l2))
     if len(G) == 1:
-        return jnp.where(_has_curvature(H, penalties), scores, -jnp.inf)[0]
+        return leaf_score(G, H, penalties, -jnp.inf)[0]
     # An output with too little curvature only sits this leaf out.
-    return jnp.where(_has_curvature(H, penalties), penalties.emphasis * scores, 0).sum(axis=0)
+    return (penalties.emphasis * leaf_score(G, H, penalties, 0)).sum(axis=0)
 
 
 def _regularised(H: linalg.Matrices, penalties: Penalties) -> linalg.Matrices:
@@ -104,6 +64,11 @@ class Criterion(NamedTuple):
     # Replaces the gain: a function of one candidate's two sides, each (G, H, count), and of λ.
     own_gain: Callable[..., Any] | None = None
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether a side's score is `leaf_score` of one output."""
+        return len(self.penalties.l2) == 1 and not self.is_full and self.own_gain is None
+
     def unpack(self, sums: Sums) -> tuple[PerOutput, Array, Penalties]:
         width = len(self.penalties.l2)
         penalties = Penalties(
@@ -121,16 +86,12 @@ class Criterion(NamedTuple):
             score = jnp.where(allowed, (penalties.emphasis * G * step).sum(axis=0), -jnp.inf)
         else:
             score = _diagonal_score(G, H, penalties)
-        return (
-            jnp.where(sums[-1] >= self.penalties.min_count[0], score, -jnp.inf)
-            if self.counts_rows
-            else score
-        )
+        return if_enough_rows(score[None], sums[-1:], penalties)[0] if self.counts_rows else score
 
     def bounded_step(self, sums: Sums, bounds: Bounds) -> PerNode:
         """Of a single output."""
         G, H, penalties = self.unpack(sums)
-        return jnp.clip(_step(G, H, penalties)[0], bounds[0], bounds[1])
+        return jnp.clip(leaf_step(G, H, penalties)[0], bounds[0], bounds[1])
 
     def _bounded_score(self, sums: Sums, bounds: Bounds | None) -> PerNode:
         score = self.score(sums)
@@ -193,7 +154,7 @@ class Criterion(NamedTuple):
         finite = jnp.isfinite(sums).all(axis=0)
         G, H, penalties = self.unpack(jnp.where(finite[None], sums, 0))
         if not self.is_full:
-            return _step(G, H, penalties)
+            return leaf_step(G, H, penalties)
         step = -linalg.least_norm_solve(_regularised(H, penalties), G)
         excess = jnp.maximum(jnp.abs(step) / penalties.max_step, 1).max(axis=0)
         return jnp.where(_has_full_curvature(H, penalties)[None], step / excess[None], 0)

@@ -26,7 +26,7 @@ from jaxboost.trees.kernels.layout import (
     Channels,
     Plan,
 )
-from jaxboost.trees.search import Found, Rules, proposed, search
+from jaxboost.trees.search import Found, Rules, allowed_features, proposed, search
 from jaxboost.trees.structure import MAX_DEPTH, Structure, depth_of, node_capacity, put, route_width
 
 _MOST_SERIAL_SUMS = 1 << 19
@@ -145,23 +145,30 @@ def _next_in_queue(
     return growth._replace(plan=plan, waiting=waiting)
 
 
+def _leaves_choice_to_kernels(kernels: Any, rules: Rules) -> bool:
+    is_plain = rules.criterion.is_plain and not (rules.constraints.is_monotone or rules.proposal)
+    return is_plain and hasattr(kernels, "split_and_choose")
+
+
 def _start(
     kernels: Any, bins: Any, channels: Channels, sampled: Array, rules: Rules, limits: Limits
 ) -> _Growth:
     n_nodes = node_capacity(limits.depth, limits.leaves, kernels.n_shards * bins.n_rows)
-    tile = 1 if limits.leaves else kernels.tile_size(bins, len(channels), limits.depth)
-    capacity = Capacity(
-        n_nodes,
-        tile,
-        min(limits.leaves, n_nodes) + 1 if limits.leaves else tile * (limits.depth + 1),
-    )
-    workspace, sides = kernels.open_root(
-        bins, channels, rules.criterion.ordering(), sampled, capacity
-    )
-    is_exact = isinstance(bins, Presorted)
-    root_sums = (
-        sides.totals[1] if is_exact else sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
-    )
+    chooses, tile = _leaves_choice_to_kernels(kernels, rules), 1
+    if not limits.leaves:
+        tile_size = kernels.tile_to_choose if chooses else kernels.tile_size
+        tile = tile_size(bins, len(channels), limits.depth)
+    n_slots = min(limits.leaves, n_nodes) + 1 if limits.leaves else tile * (limits.depth + 1)
+    given = (bins, channels, rules.criterion.ordering(), sampled, Capacity(n_nodes, tile, n_slots))
+    if chooses:
+        workspace, sides = kernels.open_to_choose(*given, rules.criterion.penalties), None
+        root_sums = 0
+    elif isinstance(bins, Presorted):
+        workspace, sides = kernels.open_root(*given)
+        root_sums = sides.totals[1]
+    else:
+        workspace, sides = kernels.open_root(*given)
+        root_sums = sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
     n_words = route_width(bins) - POSITION - 1
 
     def zeros(*shape: int, dtype: Any = jnp.int32) -> Array:
@@ -217,6 +224,12 @@ def grow(
         workspace, sides = kernels.split_nodes(bins, growth.workspace, growth.sides, growth.plan)
         return growth._replace(workspace=workspace, sides=sides)
 
+    def split_and_plan(growth: _Growth) -> _Growth:
+        allowed = allowed_features(bins, rules, growth.lineage, growth.plan)
+        workspace, chosen = kernels.split_and_choose(bins, growth.workspace, growth.plan, allowed)
+        tree = growth.tree._replace(sums=growth.tree.sums.at[0].set(chosen.root_sums))
+        return plan(growth._replace(tree=tree, workspace=workspace, sides=chosen))._replace(sides=None)
+
     def goes_on(growth: _Growth) -> Bool[Array, ""]:
         return for_any_tree(growth.plan[0, LEFT] >= -1)
 
@@ -226,6 +239,8 @@ def grow(
             return lax.while_loop(goes_on, lambda own: split(plan(own)), start).tree
         return lax.while_loop(goes_on, lambda own: plan(split(own)), plan(start)).tree
 
+    if start.sides is None:
+        return lax.while_loop(goes_on, split_and_plan, start).tree
     is_large = isinstance(bins, Bins) and start.sides.sums.size > _MOST_SERIAL_SUMS
     if is_large or not kernels.cost_follows_plan:
         return finish()

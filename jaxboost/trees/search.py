@@ -21,6 +21,7 @@ from jaxboost.trees.kernels.layout import (
     SET_WORDS,
     SLOT,
     Choice,
+    Chosen,
     Plan,
     Ranks,
     Sides,
@@ -100,9 +101,26 @@ def _scores(
     return rules.criterion.split_scores(sums[0], sums[1], bounds.T[..., None, None], directions)
 
 
+def _children(plan: Plan) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
+    """Their numbers and positions."""
+    side = jnp.arange(2 * len(plan), dtype=jnp.int32) % 2
+    return jnp.repeat(plan[:, LEFT], 2) + side, 2 * jnp.repeat(plan[:, POSITION], 2) + side
+
+
+def allowed_features(
+    bins: Bins | Presorted, rules: Rules, lineage: Lineage | None, plan: Plan
+) -> Bool[Array, "batch features"]:
+    """For the children of the plan's nodes."""
+    nodes, positions = _children(plan)
+    allowed = rules.features(positions, depth_of(positions[1]))
+    if lineage is None:
+        return allowed
+    return allowed & rules.constraints.allowed(Lineage(*(own[nodes] for own in lineage)), bins.sources)
+
+
 def search(
     kernels: Any,
-    bins: Bins | Presorted,
+    bins: Any,
     rules: Rules,
     tree: Structure,
     lineage: Lineage | None,
@@ -111,27 +129,20 @@ def search(
     candidates: Bool[Array, "1 directions cells"] | None,
 ) -> Found:
     """Search the children of the plan's nodes. `candidates` are those proposed for the tree."""
-    batch, criterion = jnp.arange(2 * len(plan), dtype=jnp.int32), rules.criterion
-    nodes = jnp.repeat(plan[:, LEFT], 2) + batch % 2
-    positions = 2 * jnp.repeat(plan[:, POSITION], 2) + batch % 2
+    (nodes, positions), criterion = _children(plan), rules.criterion
     depth, bounds = depth_of(positions[1]), None if tree.bounds is None else tree.bounds[nodes]
-    allowed, score = (
-        rules.features(positions, depth),
-        functools.partial(_scores, bins, rules, bounds),
-    )
-    if lineage is not None:
-        allowed &= rules.constraints.allowed(
-            Lineage(*(own[nodes] for own in lineage)), bins.sources
-        )
-    if isinstance(bins, Presorted):
+    score = functools.partial(_scores, bins, rules, bounds)
+    if isinstance(sides, Chosen):
+        choice, tail = _sets(bins, sides.choice, sides.ranks)
+    elif isinstance(bins, Presorted):
+        allowed = allowed_features(bins, rules, lineage, plan)
         choice, tail = kernels.best_thresholds(bins, sides, plan, score, allowed)
     else:
         if candidates is None:
             candidates = proposed(bins, rules, sides) if rules.proposal else bins.is_candidate[None]
         scores = jnp.where(candidates, score(sides.sums, bins.cell_feature[None]), -jnp.inf)
-        choice, tail = _sets(
-            bins, kernels.best_candidates(bins, sides, scores, allowed), sides.ranks
-        )
+        allowed = allowed_features(bins, rules, lineage, plan)
+        choice, tail = _sets(bins, kernels.best_candidates(bins, sides, scores, allowed), sides.ranks)
     baseline = criterion.baseline(tree.sums[nodes].T, None if bounds is None else bounds.T)
     gain = choice.score - baseline
     is_worthwhile = (nodes >= 0) & (gain >= criterion.least_gain(baseline)) & (gain > 0)

@@ -64,8 +64,19 @@ class Choice(NamedTuple):
     sums: Float32[Array, "nodes 2 channels"]
 
 
+class Chosen(NamedTuple):
+    """It stands in for `Sides` where kernels score the candidates themselves."""
+
+    choice: Choice
+    ranks: Ranks
+    root_sums: Float32[Array, " channels"]
+
+
 class Kernels(Protocol):
-    """What a platform provides. Sums are exact, so every platform gives the same numbers."""
+    """What a platform provides. Sums are exact, so every platform gives the same numbers.
+
+    The CPU's also have `open_to_choose` and `split_and_choose`, which give `Chosen`.
+    """
 
     @property
     def n_shards(self) -> int:

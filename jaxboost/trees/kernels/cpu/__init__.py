@@ -4,21 +4,28 @@ Importing this compiles them, or loads them from Numba's cache. `layout.Kernels`
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import ShapeDtypeStruct as Buffer
 from jaxtyping import Array, Bool, Complex64, Float32, Int32
 
-from jaxboost.data.bins import Bins, Columns
+from jaxboost.data.bins import GROUP_SIZE, MAX_BINS, Bins, Columns
+from jaxboost.native.dispatch import in_place
 from jaxboost.native.team import thread_count
-from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves
-from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Ordering, Plan, Routes, Sides
+from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves, workspace
+from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
+from jaxboost.trees.penalties import Penalties
+from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Chosen, Ordering, Plan, Routes, Sides
 
 n_shards, cost_follows_plan = 1, True
 
 _CELLS_PER_TILE = 2048
+_CELLS_TO_CHOOSE = 1 << 17
+_WIDEST_TILE = 16
+_NOTHING = np.zeros((0, 0), bool)
 _MOST_CELLS_TOGETHER = 1 << 21
 _MOST_ROWS_TOGETHER = 1 << 22
 _MAX_COPIED_NODES = 1024
@@ -27,7 +34,8 @@ _MAX_COPIED_NODES = 1024
 class Workspace(NamedTuple):
     pairs: Complex64[Array, "planes rows"]
     ordering: Ordering
-    buffers: Sequence[Array]  # in the order of the `workspace` module, up to the ranks
+    penalties: Float32[Array, " penalties"]  # none unless the kernels are to choose
+    buffers: Sequence[Array]  # the results that the `workspace` module lists
 
 
 def _int64(*shape: int) -> Buffer:
@@ -57,8 +65,61 @@ def grows_together(bins: Bins, n_trees: int) -> bool:
     )
 
 
-def _arguments(bins: Bins, pairs: Array, ordering: Ordering, request: Array) -> tuple[Array, ...]:
-    return (pairs, bins.features, request, ordering, *bins.by_row, *bins.columns)
+def tile_to_choose(bins: Bins, n_channels: int, max_depth: int) -> int:
+    # Unused rows of a plan then cost little, so it is as wide as leaves the histograms in cache.
+    return max(1, min(_CELLS_TO_CHOOSE // bins.n_cells, _WIDEST_TILE, 1 << max(max_depth - 2, 0)))
+
+
+def _arguments(bins: Bins, own: Workspace, request: Array, allowed: Any) -> tuple[Array, ...]:
+    scoring = (bins.is_candidate, own.penalties, allowed)
+    return (own.pairs, bins.features, request, own.ordering, *scoring, *bins.by_row, *bins.columns)
+
+
+def _opened(
+    bins: Bins, channels: Channels, ordering: Ordering, sampled: Array, capacity: Capacity, penalties: Any
+) -> Workspace:
+    pairs, batch, chooses = interleave(channels), 2 * capacity.tile, len(penalties) > 0
+    work = bins.n_entries + 4 * bins.n_cells
+    threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
+    words = counting.COUNTER_PITCH * len(bins.columns.dense)
+    words += 2 * bins.n_cells + counting.TOTAL_WORDS if bins.is_sparse else 0
+    sides = (2, len(channels), batch, *bins.is_candidate.shape)
+    if chooses:
+        most = GROUP_SIZE * MAX_BINS if bins.is_sparse else workspace.DENSE_CELLS_AT_ONCE
+        sides = (3, len(channels), workspace.NODES_PER_SEAT * threads, sides[3], most + 3 * workspace.ORIGIN_MULTIPLE)
+    results = (
+        _scales(pairs),
+        Buffer((len(sampled) + counting.PREFETCH_ROWS,), jnp.uint32),
+        Buffer(sampled.shape, jnp.uint32),
+        Buffer((capacity.nodes, 2), jnp.int32),
+        _int64(threads, len(pairs), words),
+        _int64(capacity.slots, len(channels), bins.n_cells),
+        _choices(threads, batch * chooses, n_channels=len(channels)),
+        Buffer((len(channels) * chooses,), jnp.float32),
+        Buffer(sides, jnp.float32),
+        Buffer((batch, bins.n_cells * bins.has_categories), jnp.uint8),
+    )
+    own = Workspace(pairs, ordering, penalties, ())
+    return own._replace(buffers=tuple(growth.open_root(results, *_arguments(bins, own, sampled, _NOTHING))))
+
+
+def _split(bins: Bins, own: Workspace, plan: Plan, allowed: Any) -> Workspace:
+    fixed = _arguments(bins, own, plan, allowed)
+    return own._replace(buffers=in_place(growth.split_nodes, fixed, own.buffers))
+
+
+def _choices(*shape: int, n_channels: int) -> Buffer:
+    return Buffer((*shape, SUMS + 2 * n_channels), jnp.float32)
+
+
+def _unpacked(choices: Float32[Array, "nodes columns"]) -> Choice:
+    sums = choices[:, SUMS:].reshape(len(choices), 2, -1)
+    return Choice(choices[:, :SCORE].astype(jnp.int32), choices[:, SCORE], sums)
+
+
+def _apart(own: Workspace) -> tuple[Workspace, Sides]:
+    """A loop that carried the sides twice would copy them."""
+    return own._replace(buffers=own.buffers[: workspace.SIDES]), Sides(*own.buffers[workspace.SIDES :])
 
 
 def open_root(
@@ -68,37 +129,11 @@ def open_root(
     sampled: Bool[Array, " rows"],
     capacity: Capacity,
 ) -> tuple[Workspace, Sides]:
-    pairs, batch = interleave(channels), 2 * capacity.tile
-    work = bins.n_entries + 4 * bins.n_cells
-    threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
-    words = counting.COUNTER_PITCH * len(bins.columns.dense)
-    words += 2 * bins.n_cells + counting.TOTAL_WORDS if bins.is_sparse else 0
-    results = (
-        _scales(pairs),
-        Buffer((len(sampled) + counting.PREFETCH_ROWS,), jnp.uint32),
-        Buffer(sampled.shape, jnp.uint32),
-        Buffer((capacity.nodes, 2), jnp.int32),
-        _int64(threads, len(pairs), words),
-        _int64(capacity.slots, len(channels), bins.n_cells),
-        Buffer((batch, bins.n_cells * bins.has_categories), jnp.uint8),
-        Buffer((2, len(channels), batch, *bins.is_candidate.shape), jnp.float32),
-    )
-    *buffers, ranks, sums = growth.open_root(results, *_arguments(bins, pairs, ordering, sampled))
-    return Workspace(pairs, ordering, buffers), Sides(sums, ranks)
+    return _apart(_opened(bins, channels, ordering, sampled, capacity, np.zeros(0, np.float32)))
 
 
-def split_nodes(
-    bins: Bins, workspace: Workspace, sides: Sides, plan: Plan
-) -> tuple[Workspace, Sides]:
-    fixed = _arguments(bins, workspace.pairs, workspace.ordering, plan)
-    updated = (*workspace.buffers, sides.ranks, sides.sums)
-    *buffers, ranks, sums = growth.split_nodes(
-        [Buffer(buffer.shape, buffer.dtype) for buffer in updated],
-        *fixed,
-        *updated,
-        input_output_aliases={len(fixed) + index: index for index in range(len(updated))},
-    )
-    return workspace._replace(buffers=buffers), Sides(sums, ranks)
+def split_nodes(bins: Bins, own: Workspace, sides: Sides, plan: Plan) -> tuple[Workspace, Sides]:
+    return _apart(_split(bins, own._replace(buffers=(*own.buffers, *sides)), plan, _NOTHING))
 
 
 def best_candidates(
@@ -107,13 +142,29 @@ def best_candidates(
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
 ) -> Choice:
-    _, n_channels, n_nodes, *_ = sides.sums.shape
-    results = (
-        Buffer((n_nodes, 3), jnp.int32),
-        Buffer((n_nodes,), jnp.float32),
-        Buffer((n_nodes, 2, n_channels), jnp.float32),
-    )
-    return Choice(*growth.best_candidates(results, bins.features, sides.sums, scores, allowed))
+    choices = _choices(len(scores), n_channels=sides.sums.shape[1])
+    return _unpacked(growth.best_candidates(choices, bins.features, sides.sums, scores, allowed))
+
+
+def open_to_choose(
+    bins: Bins,
+    channels: Channels,
+    ordering: Ordering,
+    sampled: Bool[Array, " rows"],
+    capacity: Capacity,
+    penalties: Penalties,
+) -> Workspace:
+    """For one output. The root is searched by a first plan that has LEFT -1 and POSITION 0."""
+    return _opened(bins, channels, ordering, sampled, capacity, jnp.concatenate(penalties))
+
+
+def split_and_choose(
+    bins: Bins, own: Workspace, plan: Plan, allowed: Bool[Array, "nodes features"]
+) -> tuple[Workspace, Chosen]:
+    """`split_nodes` and `best_candidates` by `leaf_score`, with no sides written to memory."""
+    own = _split(bins, own, plan, allowed)
+    choices, root_sums, _, ranks = own.buffers[workspace.CHOICES :]
+    return own, Chosen(_unpacked(choices[0]), ranks, root_sums)
 
 
 def find_leaves(columns: Columns, routes: Routes) -> Int32[Array, " rows"]:

@@ -112,7 +112,7 @@ def count_part(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, JOB_WORDS)
     start, end = team.share_of(posted[END] - posted[START], part, posted[ROW_PARTS])
     start, end = posted[START] + start, posted[START] + end
-    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[part]
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[workspace.seat_of(posted, part)]
     n_columns = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
     for index in range(passes(n_columns)):
         first, stop = team.share_of(n_columns, index, passes(n_columns))

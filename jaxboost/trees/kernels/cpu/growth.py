@@ -4,17 +4,40 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, GROUP_SIZE, MISSING_CELL
-from jaxboost.native import ffi, simd
+from jaxboost.native import ffi, team
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu import workspace
+from jaxboost.trees.kernels.cpu.choosing import SCORE, choose_by_scores, forget
 from jaxboost.trees.kernels.cpu.fixed_point import choose_scales
-from jaxboost.trees.kernels.cpu.histogram import build, clear
+from jaxboost.trees.kernels.cpu.histogram import UPDATES_PER_PART, build, clear, cost, finish_dense, is_mostly_rows
 from jaxboost.trees.kernels.cpu.partition import partition
-from jaxboost.trees.kernels.layout import BIN, CHILD_SLOT, FEATURE, LEFT, MISSING_BIN, NODE, SLOT
+from jaxboost.trees.kernels.cpu.workspace import ANY_SEAT, JOB_WORDS
+from jaxboost.trees.kernels.layout import CHILD_SLOT, LEFT, NODE, POSITION, SLOT
 
-_NARROW = 16  # cells a feature
+# Words of a job: the claims, how many rows the plan has, how many parts share the features (0 if
+# each node is done whole), and for each row of the plan whether it is still to be split.
+_CLAIMS, _ROWS, _PARTS, _IS_LEFT_OVER = 0, 8, 9, 10
+_LARGE = 4 * UPDATES_PER_PART
+_ROWS_PER_SEAT = 4096
+MAX_TILE = 64
+_LEVEL_WORDS = _IS_LEFT_OVER + MAX_TILE
+
+
+@helper
+def _post(job: int, span: np.ndarray, child: int, slots: Any, seat: int) -> None:
+    posted = ffi.words(job, JOB_WORDS)
+    posted[workspace.START], posted[workspace.END], posted[workspace.CHILD] = span[0], span[1], child
+    posted[workspace.SLOT], posted[workspace.CHILD_SLOT] = slots
+    posted[workspace.SEAT] = seat
+
+
+@helper
+def _build_root(frame: int) -> None:
+    # The root passes for a right child. What is written for its sibling is never read.
+    job, one = ffi.stack_space(JOB_WORDS), np.int64(1)
+    _post(job, ffi.result(frame, workspace.SPANS, np.int32, 2)[0], one, (0 * one, one), -one)
+    ffi.call(build(), frame, job)
 
 
 @xla_kernel
@@ -22,87 +45,117 @@ def open_root(frame: int) -> int:
     clear(frame)
     ffi.call(choose_scales(), frame)
     n_rows = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1).size
-    n_sampled = ffi.call(partition(), frame, -1, 0, n_rows)
     spans = ffi.result(frame, workspace.SPANS, np.int32, 2)
-    spans[0, 0], spans[0, 1] = 0, n_sampled
-    # The root passes for a right child. What is written for its sibling is never read.
-    return ffi.call(build(), frame, 0, n_sampled, 1, 0, 1)
+    spans[0, 0], spans[0, 1] = 0, ffi.call(partition(), frame, -1, 0, n_rows, ANY_SEAT)
+    if not workspace.chooses(frame):
+        _build_root(frame)
+    return 0
+
+
+@helper
+def _post_smaller_child(frame: int, job: int, row: int, seat: int) -> None:
+    line = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[row]
+    children = ffi.result(frame, workspace.SPANS, np.int32, 2)[line[LEFT] :]
+    side = np.int64(children[0, 1] - children[0, 0] > children[1, 1] - children[1, 0])
+    slots = np.int64(line[SLOT]), np.int64(line[CHILD_SLOT])
+    _post(job, children[side], 2 * row + side, slots, seat)
+
+
+@helper
+def _split(frame: int, row: int, seat: int, builds: bool) -> None:
+    line = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[row]
+    spans, left = ffi.result(frame, workspace.SPANS, np.int32, 2), line[LEFT]
+    start, end = np.int64(spans[line[NODE], 0]), np.int64(spans[line[NODE], 1])
+    middle = ffi.call(partition(), frame, row, start, end, seat)
+    spans[left, 0], spans[left, 1] = start, middle
+    spans[left + 1, 0], spans[left + 1, 1] = middle, end
+    if builds:
+        job = ffi.stack_space(JOB_WORDS)
+        _post_smaller_child(frame, job, row, seat)
+        ffi.call(build(), frame, job)
+
+
+@ffi.task
+def _split_by_nodes(frame: int, job: int, seat: int) -> int:
+    posted = ffi.words(job, _LEVEL_WORDS)
+    while True:
+        row = team.claim(job + 8 * _CLAIMS, seat > 0)
+        if row < 0:
+            return 0
+        if posted[_IS_LEFT_OVER + row]:
+            _split(frame, row, seat, posted[_PARTS] == 0)
+
+
+@ffi.task
+def _build_by_features(frame: int, job: int, part: int) -> int:
+    posted, own = ffi.words(job, _LEVEL_WORDS), ffi.stack_space(JOB_WORDS)
+    fields = ffi.words(own, JOB_WORDS)
+    fields[workspace.ROW_PARTS], fields[workspace.FEATURE_PARTS] = 1, posted[_PARTS]
+    for row in range(posted[_ROWS]):
+        _post_smaller_child(frame, own, row, part)
+        ffi.call(finish_dense(), frame, own, part)
+    return 0
+
+
+@helper
+def _size(frame: int, row: int) -> int:
+    node = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[row, NODE]
+    start, end = ffi.result(frame, workspace.SPANS, np.int32, 2)[node]
+    return np.int64(end - start)
+
+
+@helper
+def _split_all(frame: int, n_nodes: int) -> None:
+    """Threads share out the features of small nodes, and else whole nodes, or a large one's rows."""
+    job, threads = ffi.stack_space(_LEVEL_WORDS), workspace.threads_for(frame, np.int64(ANY_SEAT))
+    posted, n_rows, left_over = ffi.words(job, _LEVEL_WORDS), 0, 0
+    for row in range(n_nodes):
+        n_rows += _size(frame, row)
+    mean = n_rows // (3 * n_nodes)  # of the smaller children, roughly
+    parts = max(1, min(threads, n_nodes * cost(frame, mean) // UPDATES_PER_PART))
+    is_whole = is_mostly_rows(frame, mean)
+    posted[_ROWS], posted[_PARTS] = n_nodes, 0 if is_whole else parts
+    for row in range(n_nodes):
+        size = _size(frame, row)
+        posted[_IS_LEFT_OVER + row] = size * threads < n_rows or cost(frame, size // 3) < _LARGE
+        left_over += posted[_IS_LEFT_OVER + row] * size
+        if not posted[_IS_LEFT_OVER + row]:
+            _split(frame, row, np.int64(ANY_SEAT), is_whole)
+    team.offer(job + 8 * _CLAIMS, n_nodes)
+    seats = parts if is_whole else min(parts, left_over // _ROWS_PER_SEAT)
+    team.run(_split_by_nodes(), frame, job, max(1, min(seats, n_nodes * (left_over > 0))))
+    if not is_whole:
+        team.run(_build_by_features(), frame, job, parts)
 
 
 @xla_kernel
 def split_nodes(frame: int) -> int:
     plan = ffi.argument(frame, workspace.REQUEST, np.int32, 2)
-    spans = ffi.result(frame, workspace.SPANS, np.int32, 2)
-    for row in range(plan.shape[0]):
-        node, left = plan[row, NODE], plan[row, LEFT]
-        if left < 0:
-            break
-        start, end = np.int64(spans[node, 0]), np.int64(spans[node, 1])
-        middle = ffi.call(partition(), frame, row, start, end)
-        spans[left, 0], spans[left, 1] = start, middle
-        spans[left + 1, 0], spans[left + 1, 1] = middle, end
-        slot, child_slot = np.int64(plan[row, SLOT]), np.int64(plan[row, CHILD_SLOT])
-        if middle - start <= end - middle:
-            ffi.call(build(), frame, start, middle, 2 * row, slot, child_slot)
-        else:
-            ffi.call(build(), frame, middle, end, 2 * row + 1, slot, child_slot)
+    choices, n_nodes = ffi.result(frame, workspace.CHOICES, np.float32, 3), 0
+    while n_nodes < len(plan) and plan[n_nodes, LEFT] >= 0:
+        n_nodes += 1
+    searched = min(2 * max(n_nodes, 1), choices.shape[1])
+    for part in range(len(choices)):
+        for node in range(searched if part else choices.shape[1]):
+            forget(choices[part, node])
+    if n_nodes:
+        _split_all(frame, n_nodes)
+    elif workspace.chooses(frame) and plan[0, LEFT] == -1 and plan[0, POSITION] == 0:
+        _build_root(frame)
+    # Of the parts' best choices, the earliest wins.
+    for part in range(1, len(choices)):
+        for node in range(searched):
+            if choices[part, node, SCORE] > choices[0, node, SCORE]:
+                for column in range(choices.shape[2]):
+                    choices[0, node, column] = choices[part, node, column]
     return 0
-
-
-@helper
-def highest(scores: np.ndarray, start: int, end: int) -> float:
-    lanes = simd.splat(np.float32(-np.inf), CELL_MULTIPLE)
-    for cell in range(start, end - CELL_MULTIPLE + 1, CELL_MULTIPLE):
-        candidates = simd.load(scores, cell, CELL_MULTIPLE)
-        lanes = simd.where(candidates > lanes, candidates, lanes)
-    found = simd.last(simd.running_max(lanes))
-    for cell in range(end - (end - start) % CELL_MULTIPLE, end):
-        found = scores[cell] if scores[cell] > found else found
-    return found
-
-
-@helper
-def _best_feature(features: np.ndarray, scores: np.ndarray, allowed: np.ndarray) -> Any:
-    """The highest score, its feature and its direction."""
-    best, winner, way, n_features = np.float32(-np.inf), 0, 0, features.shape[1]
-    # Where features are narrow, one look at a whole group of them rules most groups out.
-    size = GROUP_SIZE if scores.shape[1] < _NARROW * n_features else n_features
-    for first in range(0, n_features, size):
-        stop = min(first + size, n_features)
-        cells = features[FIRST_CELL, first], features[END_CELL, stop - 1]
-        if first and max(highest(scores[0], *cells), highest(scores[-1], *cells)) <= best:
-            continue
-        for feature in range(first, stop):
-            cells = features[FIRST_CELL, feature], features[END_CELL, feature]
-            for direction in range(
-                allowed[feature] * (2 if features[MISSING_CELL, feature] else 1)
-            ):
-                own = highest(scores[direction], *cells)
-                if own > best:
-                    best, winner, way = own, feature, direction
-    return best, winner, way
 
 
 @xla_kernel
 def best_candidates(frame: int) -> int:
-    features = ffi.argument(frame, 0, np.int32, 2)
-    sides = ffi.argument(frame, 1, np.float32, 5)
-    scores = ffi.argument(frame, 2, np.float32, 3)
-    allowed = ffi.argument(frame, 3, np.uint8, 2)
-    routes = ffi.result(frame, 0, np.int32, 2)
-    best_scores = ffi.result(frame, 1, np.float32, 1)
-    sums = ffi.result(frame, 2, np.float32, 3)
-    nothing = np.float32(-np.inf)
-    for node in range(scores.shape[0]):
-        best, winner, way = _best_feature(features, scores[node], allowed[node])
-        start = features[FIRST_CELL, winner]
-        cell = features[END_CELL, winner] - 1 if way else start
-        while best > nothing and scores[node, way, cell] != best:
-            cell += -1 if way else 1
-        routes[node, FEATURE], routes[node, BIN] = winner, cell - start
-        routes[node, MISSING_BIN] = features[MISSING_CELL, winner] - start if way else 0
-        best_scores[node] = best
-        for side in range(2):
-            for channel in range(sums.shape[2]):
-                sums[node, side, channel] = sides[side, channel, node, way, cell]
+    features, sides = ffi.argument(frame, 0, np.int32, 2), ffi.argument(frame, 1, np.float32, 5)
+    scores, allowed = ffi.argument(frame, 2, np.float32, 3), ffi.argument(frame, 3, np.uint8, 2)
+    choices = ffi.result(frame, 0, np.float32, 2)
+    for node in range(len(scores)):
+        choose_by_scores(features, sides, node, scores[node], allowed[node], choices[node])
     return 0

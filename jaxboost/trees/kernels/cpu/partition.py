@@ -122,10 +122,9 @@ def _place_part(frame: int, job: int, part: int) -> int:
 
 
 @ffi.task
-def partition(frame: int, plan_row: int, start: int, end: int) -> int:
+def partition(frame: int, plan_row: int, start: int, end: int, seat: int) -> int:
     """Put the rows that go left before those that go right, and return where the latter start."""
-    threads = ffi.result(frame, workspace.COUNTERS, np.int64, 1).size
-    parts = max(1, min(threads, (end - start) // _ROWS_PER_PART))
+    parts = max(1, min(workspace.threads_for(frame, seat), (end - start) // _ROWS_PER_PART))
     job = ffi.stack_space(_JOB_WORDS)
     posted = ffi.words(job, _JOB_WORDS)
     posted[_START], posted[_COUNT] = start, end - start

@@ -18,7 +18,6 @@ from jaxboost.native.compiler import helper, inlined
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.cpu.counting import COUNTER_PITCH, TOTAL_WORDS, word_of_cell_zero
 from jaxboost.trees.kernels.cpu.fixed_point import SCALES
-from jaxboost.trees.kernels.cpu.workspace import CHILD, CHILD_SLOT, ROW_PARTS, SLOT
 from jaxboost.trees.kernels.layout import CURVATURE_CHANNEL, L2, LEAST_CURVATURE
 
 _LANES = CELL_MULTIPLE
@@ -36,21 +35,20 @@ def _write_sides(sides: np.ndarray, place: Any, left: Any, total: int, unit: flo
 @helper
 def _unit(frame: int, channel: int) -> float:
     units = ffi.result(frame, SCALES, np.float32, 2)[1]
-    lane, plane = divmod(channel, units.size // 2)
-    return units[2 * plane + lane]
+    return units[2 * channel if 2 * channel < units.size else 2 * channel - units.size + 1]
 
 
 @inlined
 def _record(buffers: Any, slots: Any, place: Any, left: Any, totals: Any, unit: float) -> Any:
     """Store the smaller child's running sums and sides, and its sibling's; give the latter's."""
     (prefixes, sides), (channel, cell) = buffers, place
-    child, slot, child_slot = slots
+    child, origin, slot, child_slot = slots
     sibling = simd.load(prefixes, (slot, channel, cell), _LANES) - left
     if child_slot >= 0:
         simd.store(prefixes, (child_slot if child & 1 else slot, channel, cell), left)
         simd.store(prefixes, (slot if child & 1 else child_slot, channel, cell), sibling)
-    _write_sides(sides, (channel, child, 0, cell), left, totals[0], unit)
-    _write_sides(sides, (channel, child ^ 1, 0, cell), sibling, totals[1], unit)
+    _write_sides(sides, (channel, child, 0, cell - origin), left, totals[0], unit)
+    _write_sides(sides, (channel, child ^ 1, 0, cell - origin), sibling, totals[1], unit)
     return sibling
 
 
@@ -62,21 +60,28 @@ def _buffers(frame: int) -> Any:
 
 
 @helper
-def finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, stop: int) -> None:
+def note_totals(frame: int, counters: np.ndarray, feature: int) -> None:
+    """Put each plane's sum over all rows in the spare words after a dense feature's counters."""
+    features, word = ffi.argument(frame, workspace.FEATURES, np.int32, 2), COUNTER_PITCH * feature
+    n_cells = features[END_CELL, feature] - features[FIRST_CELL, feature]
+    for plane in range(len(counters)):
+        total = simd.splat(0, 2)
+        for at in range(word, word + 2 * n_cells, 2):
+            total = total + simd.load(counters, (plane, at), 2)
+        simd.store(counters, (plane, word + 2 * MAX_BINS), total)
+
+
+@helper
+def finish(frame: int, slots: Any, counters: np.ndarray, noted: int, first: int, stop: int) -> None:
     """Turn the counters of dense features first..stop into prefixes and sides, and zero them."""
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
-    buffers, slots = _buffers(frame), (posted[CHILD], posted[SLOT], posted[CHILD_SLOT])
-    (prefixes, sides), child = buffers, posted[CHILD]
+    buffers, (child, origin, slot, _) = _buffers(frame), slots
+    prefixes, sides = buffers
     for channel in range(sides.shape[1]):
-        lane, index = divmod(channel, len(counters))
-        plane, unit, parent = (
-            counters[index],
-            _unit(frame, channel),
-            prefixes[posted[SLOT], channel],
-        )
-        is_last_of_plane, total = channel + len(counters) >= sides.shape[1], 0
-        for bin_ in range(features[END_CELL, first] - features[FIRST_CELL, first]):
-            total += plane[np.uint64(COUNTER_PITCH * first + 2 * bin_ + lane)]
+        lane = np.int64(channel >= len(counters))
+        plane, unit = counters[channel - lane * len(counters)], _unit(frame, channel)
+        parent, is_last_of_plane = prefixes[slot, channel], channel + len(counters) >= sides.shape[1]
+        total = plane[COUNTER_PITCH * noted + 2 * MAX_BINS + lane]
         totals = total, parent[features[END_CELL, first] - 1] - total
         for feature in range(first, stop):
             missing = sibling_missing = 0
@@ -101,8 +106,8 @@ def finish(frame: int, posted: np.ndarray, counters: np.ndarray, first: int, sto
                 sibling = _record(buffers, slots, (channel, cell), left, totals, unit)
                 if missing_cell:
                     left, sibling = left + missing, sibling + sibling_missing
-                    _write_sides(sides, (channel, child, 1, cell), left, totals[0], unit)
-                    _write_sides(sides, (channel, child ^ 1, 1, cell), sibling, totals[1], unit)
+                    _write_sides(sides, (channel, child, 1, cell - origin), left, totals[0], unit)
+                    _write_sides(sides, (channel, child ^ 1, 1, cell - origin), sibling, totals[1], unit)
 
 
 @helper
@@ -124,39 +129,40 @@ def _accumulate(frame: int, cells: np.ndarray, total: Any, first: int, stop: int
 
 @helper
 def _missing_left(
-    frame: int, child: int, channel: int, own: np.ndarray, parent: np.ndarray, cells: Any
+    frame: int, slots: Any, channel: int, own: np.ndarray, parent: np.ndarray, cells: Any
 ) -> None:
     """Direction 1 of a sparse feature. `own` has the child's running sums at every other word."""
     sides, unit, (start, last) = _buffers(frame)[1], _unit(frame, channel), cells
+    child, origin, _, _ = slots
     for cell in range(start, last - 1):
         right = own[2 * (last - 1)] - own[2 * cell]
         for node, total in ((child, own[2 * last]), (child ^ 1, parent[last] - own[2 * last])):
-            sides[0, channel, node, 1, cell] = np.float32(total - right) * unit
-            sides[1, channel, node, 1, cell] = np.float32(right) * unit
+            sides[0, channel, node, 1, cell - origin] = np.float32(total - right) * unit
+            sides[1, channel, node, 1, cell - origin] = np.float32(right) * unit
             right = parent[last - 1] - parent[cell] - right
 
 
 @helper
 def finish_sparse(
-    frame: int, posted: np.ndarray, counters: np.ndarray, part: int, first: int, stop: int
+    frame: int, slots: Any, counters: np.ndarray, part: int, first: int, stop: int
 ) -> None:
     """The same for a group of sparse features, from one of all parts' counters."""
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
-    buffers, slots = _buffers(frame), (posted[CHILD], posted[SLOT], posted[CHILD_SLOT])
+    buffers = _buffers(frame)
     start, end = features[FIRST_CELL, first], features[END_CELL, stop - 1]
     for index in range(counters.shape[1]):
         cells, total = counters[part, index][word_of_cell_zero(frame) :], simd.splat(0, 2)
-        for other in range(posted[ROW_PARTS]):
+        for other in range(len(counters)):
             total = total + simd.load(counters, (other, index, counters.shape[2] - TOTAL_WORDS), 2)
         _accumulate(frame, cells, total, first, stop)
         for channel in range(index, buffers[1].shape[1], counters.shape[1]):
-            lane, parent = channel // counters.shape[1], buffers[0][posted[SLOT], channel]
+            lane, parent = channel // counters.shape[1], buffers[0][slots[2], channel]
             for feature in range(first, stop if buffers[1].shape[3] == 2 else first):
                 ends = (
                     np.int64(features[FIRST_CELL, feature]),
                     np.int64(features[MISSING_CELL, feature]),
                 )
-                _missing_left(frame, posted[CHILD], channel, cells[lane:], parent, ends)
+                _missing_left(frame, slots, channel, cells[lane:], parent, ends)
             own, unit = cells[2 * (end - 1) + lane], _unit(frame, channel)
             totals = own, parent[end - 1] - own
             for cell in range(start, end, _LANES):
@@ -200,14 +206,15 @@ def _sort_keys(
 
 
 @helper
-def order_categories(frame: int, feature: int, node: int, slot: int) -> None:
+def order_categories(frame: int, feature: int, row: int, slot: int, target: Any) -> None:
     """Rewrite a categorical feature's sides for its bins in sorted order."""
+    node, origin = target
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
     prefixes = ffi.result(frame, workspace.PREFIXES, np.int64, 3)[slot]
     sides = ffi.result(frame, workspace.SIDES, np.float32, 5)
     start = np.int64(features[FIRST_CELL, feature])
     n_cells, n_bins = features[END_CELL, feature] - start, features[CATEGORY_BINS, feature]
-    ranks = ffi.result(frame, workspace.RANKS, np.uint8, 2)[node][start:]
+    ranks = ffi.result(frame, workspace.RANKS, np.uint8, 2)[row][start:]
     keys = ffi.integers(ffi.stack_space(MAX_BINS), MAX_BINS)
     _sort_keys(frame, prefixes, start, np.int64(n_bins), keys)
     for bin_ in range(n_bins, n_cells):
@@ -226,4 +233,4 @@ def order_categories(frame: int, feature: int, node: int, slot: int) -> None:
         for first in range(0, n_cells, _LANES):
             left = simd.running_sum(simd.load(in_order, first, _LANES)) + carried
             carried = simd.last(left)
-            _write_sides(sides, (channel, node, 0, start + first), left, prefix[n_cells - 1], unit)
+            _write_sides(sides, (channel, node, 0, start - origin + first), left, prefix[n_cells - 1], unit)

@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Complex64, Float32, Int32, UInt32
 
 from jaxboost.data.presorted import Presorted, Values
+from jaxboost.native.dispatch import in_place
 from jaxboost.native.team import thread_count
 from jaxboost.trees.kernels import cpu
 from jaxboost.trees.kernels.cpu import sum_by_leaf
@@ -58,12 +59,6 @@ def grows_together(bins: Presorted, n_trees: int) -> bool:
     return False
 
 
-def _in_place(kernel: Any, fixed: tuple[Array, ...], updated: Any) -> Any:
-    aliases = {len(fixed) + index: index for index in range(len(updated))}
-    shapes = [Buffer(own.shape, own.dtype) for own in updated]
-    return kernel(shapes, *fixed, *updated, input_output_aliases=aliases)
-
-
 def open_root(
     bins: Presorted, channels: Channels, ordering: Ordering, sampled: Array, capacity: Capacity
 ) -> tuple[None, Children]:
@@ -83,7 +78,7 @@ def open_root(
 
 def split_nodes(bins: Presorted, _: None, sides: Children, plan: Plan) -> tuple[None, Children]:
     return None, Children(
-        sides.pairs, *_in_place(rows.split_sorted, (sides.pairs, plan), sides[1:])
+        sides.pairs, *in_place(rows.split_sorted, (sides.pairs, plan), sides[1:])
     )
 
 
@@ -133,7 +128,7 @@ def best_thresholds(
             children.entries,
             bins.columns.words,
         )
-        return cursors, *_in_place(
+        return cursors, *in_place(
             candidates.keep_best, (*fixed, bins.has_missing, bins.is_narrow[None]), best
         )
 
