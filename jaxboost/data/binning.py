@@ -1,7 +1,7 @@
 """Finding each value's bin."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -9,32 +9,61 @@ from jaxtyping import Int64, Real
 
 from jaxboost.data.bins import BLOCK, Bins, Columns, arrange, dense_columns, dense_rows
 from jaxboost.data.bundling import bin_sparse, sparse_rows
-from jaxboost.data.cuts import CUT_MULTIPLE, Cuts, cuts_for
+from jaxboost.data.cuts import MAX_BINS, Cuts, cuts_for
 from jaxboost.data.on_device import bin_on_device, device_cuts
 from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.sparse import SparseTable
 from jaxboost.native import ffi, simd
-from jaxboost.native.compiler import helper, kernel
+from jaxboost.native.compiler import inlined, kernel
 from jaxboost.native.host import aligned_zeros, map_on_cores, read_only, require_memory
 
 _LANES = 64
-_STRIDE = CUT_MULTIPLE
-_MAX_COUNTED_CUTS = 40
+_MAX_COUNTED_CUTS = 20
 _CELLS_PER_TASK = 1 << 19
+# The cuts that a binary search tries, level by level from place 1.
+_SEARCH_ORDER = np.concatenate([[0], *(np.arange(0, MAX_BINS, 2 << at) + (1 << at) - 1 for at in range(7, -1, -1))])
 
 
-@helper
-def _count_cuts(values: Any, cuts: np.ndarray, count: int, stride: int) -> Any:
-    """For each lane, how many whole strides of cuts are at most its value."""
+class Searchable(NamedTuple):
+    """Cuts for the kernel. A feature that has many keeps them in the order of search."""
+
+    values: Real[np.ndarray, " cuts"]
+    features: Int64[np.ndarray, "features 4"]  # the source, start and count of cuts, and last bin
+
+
+def searchable(cuts: Cuts, dtype: np.dtype) -> Searchable:
+    """For features of that type."""
+    values, starts, has_many = cuts_for(dtype, cuts).values, cuts.starts.copy(), cuts.counts > _MAX_COUNTED_CUTS
+    tables = values[starts[has_many, None] + np.minimum(_SEARCH_ORDER, cuts.counts[has_many, None])]
+    starts[has_many] = len(values) + MAX_BINS * np.arange(len(tables))
+    features = np.column_stack([cuts.sources, starts, cuts.counts, cuts.n_bins - 1])
+    return Searchable(np.concatenate([values, tables.ravel()]), features)
+
+
+@inlined
+def _count_cuts(values: Any, cuts: np.ndarray, count: int) -> Any:
+    """For each lane, how many cuts are at most its value."""
     found = simd.splat(np.int32(0), _LANES)
-    for index in range(stride - 1, count, stride):
-        found = simd.where(values >= cuts[np.uint64(index)], found + stride, found)
+    for index in range(count):
+        found = simd.where(values >= cuts[np.uint64(index)], found + 1, found)
     return found
 
 
-@helper
-def _count_within_stride(value: float, cuts: np.ndarray, first: int) -> int:
-    return first + simd.count_true(simd.splat(value, _STRIDE) >= simd.load(cuts, first, _STRIDE))
+@inlined
+def _halved(found: Any, values: Any, cut: Any) -> Any:
+    return simd.where(values >= cut, found + found + 1, found + found)
+
+
+@inlined
+def _search_cuts(values: Any, cuts: np.ndarray) -> Any:
+    found = _halved(simd.splat(np.int32(0), _LANES), values, cuts[1])
+    found = _halved(found, values, simd.pick(cuts, 2, 2, found))
+    found = _halved(found, values, simd.pick(cuts, 4, 4, found))
+    found = _halved(found, values, simd.pick(cuts, 8, 8, found))
+    found = _halved(found, values, simd.pick(cuts, 16, 16, found))
+    found = _halved(found, values, simd.pick(cuts, 32, 32, found))
+    found = _halved(found, values, simd.pick(cuts, 64, 64, found))
+    return _halved(found, values, simd.pick(cuts, 128, 128, found))
 
 
 @kernel
@@ -47,13 +76,8 @@ def _bin(
     features: np.ndarray,
     by_feature: np.ndarray,
     offset: int,
-    scratch: np.ndarray,
 ) -> None:
-    """`features` has a row for each: its source, the start and count of its cuts, its last bin."""
-    places, counted = (
-        ffi.integers(ffi.stack_space(_LANES), _LANES),
-        ffi.integers(ffi.stack_space(_LANES), _LANES),
-    )
+    places = ffi.integers(ffi.stack_space(_LANES), _LANES)
     line = 64 // cells.itemsize
     for start in range(0, n_rows, _LANES):
         n_lanes = min(_LANES, n_rows - start)
@@ -70,46 +94,32 @@ def _bin(
             for lane in range(0, _LANES, line):
                 simd.prefetch(cells, ahead + lane)
             first = start * row_stride + source * column_stride
-            values = simd.gather(cells[first:], places, 0, _LANES)
-            if count <= _MAX_COUNTED_CUTS:
-                found = _count_cuts(values, own, count, 1)
+            if row_stride == 1 and n_lanes == _LANES:
+                values = simd.load(cells, first, _LANES)
             else:
-                simd.store(scratch, 0, values)
-                simd.store(counted, 0, _count_cuts(values, own, count, _STRIDE))
-                for lane in range(n_lanes):
-                    counted[lane] = _count_within_stride(scratch[lane], own, counted[lane])
-                found = simd.load(counted, 0, _LANES)
+                values = simd.gather(cells[first:], places, 0, _LANES)
+            if count <= _MAX_COUNTED_CUTS:
+                found = _count_cuts(values, own, count)
+            else:
+                found = _search_cuts(values, own)
                 found = simd.where(found > count, count, found)
             found = simd.where(values != values, features[index, 3], found)
             simd.store(by_feature, (index, offset + start), simd.cast(found, np.uint8))
 
 
-def describe_features(cuts: Cuts) -> Int64[np.ndarray, "features 4"]:
-    return np.column_stack([cuts.sources, cuts.starts, cuts.counts, cuts.n_bins - 1])
-
-
-def bin_into(
-    X: Real[np.ndarray, "rows sources"],
-    values: Real[np.ndarray, " cuts"],
-    features: Int64[np.ndarray, "features 4"],
-    by_feature: np.ndarray,
-    offset: int,
-) -> None:
+def bin_into(X: Real[np.ndarray, "rows sources"], cuts: Searchable, by_feature: np.ndarray, offset: int) -> None:
     """Write the bins from column `offset` on. Arbitrary valid ones follow, to a multiple of 64."""
     (n_rows, width), is_by_column = X.shape, X.strides[0] < X.strides[1]
-    cells = read_only(X.T if is_by_column else X, values.dtype).ravel()
-    strides, scratch = (1, n_rows) if is_by_column else (width, 1), np.empty(_LANES, values.dtype)
-    _bin(cells, *strides, n_rows, values, features, by_feature, offset, scratch)
+    cells = read_only(X.T if is_by_column else X, cuts.values.dtype).ravel()
+    _bin(cells, *((1, n_rows) if is_by_column else (width, 1)), n_rows, *cuts, by_feature, offset)
 
 
-def _bin_dense(
-    X: np.ndarray, cuts: Cuts, by_feature: np.ndarray, by_row: np.ndarray | None
-) -> None:
-    values, features = cuts_for(X.dtype, cuts).values, describe_features(cuts)
+def _bin_dense(X: np.ndarray, cuts: Cuts, by_feature: np.ndarray, by_row: np.ndarray | None) -> None:
+    prepared, features = searchable(cuts, X.dtype), cuts.sources
     step = BLOCK * max(1, min(_CELLS_PER_TASK // len(features), len(X) // 4) // BLOCK)
 
     def bin_rows(start: int) -> None:
-        bin_into(X[start : start + step], values, features, by_feature, start)
+        bin_into(X[start : start + step], prepared, by_feature, start)
         if by_row is not None:
             by_row[start : start + step] = by_feature[:, start : start + step].T
 

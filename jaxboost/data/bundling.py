@@ -29,7 +29,7 @@ _LEAST_DENSITY = 1 / 8  # from here on, a column takes about as little memory as
 
 
 @helper
-def _bin_of(value: float, cuts: Cuts, feature: int) -> int:
+def bin_of_value(value: float, cuts: Cuts, feature: int) -> int:
     low, high = 0, int(cuts.counts[feature])
     if value != value:
         return high + cuts.has_missing[feature]
@@ -49,9 +49,9 @@ def _list_entries(
     """List each feature's entries, apart from those in the same bin as absent ones."""
     count = 0
     for feature in range(cuts.sources.size):
-        source, default = cuts.sources[feature], _bin_of(fill, cuts, feature)
+        source, default = cuts.sources[feature], bin_of_value(fill, cuts, feature)
         for entry in range(ends[source], ends[source + 1]):
-            found = _bin_of(values[entry], cuts, feature)
+            found = bin_of_value(values[entry], cuts, feature)
             lists.rows[count], lists.bins[count] = rows[entry], found
             count += found != default
         lists.places[feature, DEFAULT], lists.starts[feature + 1] = default, count

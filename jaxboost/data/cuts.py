@@ -12,7 +12,6 @@ from jaxtyping import Bool, Int32, Int64, Real
 
 MAX_BINS = 256
 CATEGORIES_PER_PAGE = MAX_BINS - 2
-CUT_MULTIPLE = 16
 
 
 class Cuts(NamedTuple):
@@ -66,7 +65,7 @@ def category_page(source: int, first_code: int, n_categories: int) -> Page:
 
 def pack_cuts(pages: Sequence[Page], dtype: np.dtype) -> Cuts:
     counts = np.array([len(page.cuts) for page in pages], np.int32)
-    room = (counts.astype(np.int64) // CUT_MULTIPLE + 1) * CUT_MULTIPLE
+    room = counts.astype(np.int64) + 1
     starts = np.cumsum(room) - room
     values = np.full(room.sum(), np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
     is_blurred = np.zeros(len(values), bool)

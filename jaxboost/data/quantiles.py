@@ -146,7 +146,15 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
     total, ends = len(X) if whole is None else whole.sum(), by_column.indptr
     values = by_column.data.astype(working_dtype(X.dtype), copy=False)
     fill = np.array([X.fill], values.dtype)
-    for source in np.flatnonzero(np.diff(ends)).tolist() or [0]:
+    sources, lengths = np.flatnonzero(np.diff(ends)), np.diff(ends)
+    # A column of one value and some absent entries, as one-hot ones are, needs no search.
+    lowest, highest = (own.reduceat(values, ends[sources]) for own in (np.minimum, np.maximum))
+    is_flag = (lowest == highest) & (lengths[sources] < len(X)) & (np.abs(lowest) > 1e-30) & (X.fill == 0)
+    flag_cuts = dict(zip(sources[is_flag].tolist(), np.maximum(lowest, fill)[is_flag, None], strict=True))
+    for source in sources.tolist() or [0]:
+        if source in flag_cuts:
+            pages.append(Page(source, flag_cuts[source]))
+            continue
         entries = slice(ends[source], ends[source + 1])
         column, is_full = values[entries], entries.stop - entries.start == len(X)
         if whole is not None:

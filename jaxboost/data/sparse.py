@@ -31,11 +31,6 @@ class SparseTable:
         is_all = isinstance(rows, slice) and rows.indices(len(self)) == (0, len(self), 1)
         return self if is_all else SparseTable(self.matrix[rows], self.fill)
 
-    def as_array(self) -> np.ndarray:
-        matrix, array = self.matrix, np.full(self.shape, self.fill, self.dtype)
-        array[np.arange(len(self)).repeat(np.diff(matrix.indptr)), matrix.indices] = matrix.data
-        return array
-
     def with_missing(self, missing: float, absent_is_missing: bool) -> "SparseTable":
         if np.isnan(missing) and not absent_is_missing:
             return self

@@ -18,7 +18,7 @@ from jaxboost.objectives.objective import Objective, RowFunction, call_with, key
 from jaxboost.objectives.parameters import flatten, with_params
 from jaxboost.objectives.tracing import Traced
 
-_BATCH_SIZES = (64, 8192, 65536)  # few, since each is compiled separately
+_BATCH_SIZES = (64, 1024, 8192, 65536)  # few, since each is compiled separately
 
 
 class Link(NamedTuple):
@@ -64,6 +64,13 @@ def _compiled(row: Traced) -> Callable[..., Array]:
     return jax.jit(functools.partial(apply_link), static_argnums=0)
 
 
+@functools.lru_cache(maxsize=32)
+def _plain(function: RowFunction, n_outputs: int, dtype: np.dtype) -> Traced:
+    """A library's link cannot be edited, so one trace serves every model."""
+    examples = np.zeros(n_outputs, dtype), {}, np.zeros(0, dtype)
+    return Traced(lambda margin, *_: function(as_prediction(margin)), *examples)
+
+
 class FrozenLink:
     """A link as it was when this was made, so that later edits to globals do not change a model."""
 
@@ -83,6 +90,8 @@ class FrozenLink:
             return jnp.asarray(call_with(function, (as_prediction(margin),), offered))
 
         def trace(types: Mapping[str, np.dtype]) -> Traced:
+            if link.name and not (link.extras or link.hyper) and params_template is None:
+                return _plain(function, n_outputs, dtype)
             row = {name: np.zeros(own.shape[1:], types[name]) for name, own in link.extras.items()}
             params = flatten(params_template).astype(dtype)
             return Traced(predict, np.zeros(n_outputs, dtype), {**link.hyper, **row}, params)
@@ -125,7 +134,7 @@ class FrozenLink:
     ) -> np.ndarray:
         columns = self.checked(extras)
         row, n_rows = self.row, margins.shape[1]
-        size = next((size for size in _BATCH_SIZES if 4 * size >= n_rows), _BATCH_SIZES[-1])
+        size = next((size for size in _BATCH_SIZES if 2 * size >= n_rows), _BATCH_SIZES[-1])
         predictions = np.empty((n_rows, *row.result_shapes.shape), row.result_shapes.dtype)
         for start in range(0, n_rows, size):
             pad = functools.partial(_batch, start=start, size=size)

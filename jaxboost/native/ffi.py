@@ -93,8 +93,9 @@ octets = _memory_reader(types.uint8)
 
 @instruction(lambda count: types.int64)
 def stack_space(context: Any, builder: Any, signature: Any, count: Any) -> Any:
-    """The address of `count` words that last until the calling function returns."""
+    """The address of `count` words that start a cache line, and last until the calling function returns."""
     space = cgutils.alloca_once(builder, ir.ArrayType(_WORD, signature.args[0].literal_value))
+    space.align = 64
     return builder.ptrtoint(space, _WORD)
 
 

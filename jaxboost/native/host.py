@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _ALIGNMENT = 64
-_LEAST_SHARED_WORK = 1_000_000  # in steps of about a nanosecond; starting threads takes 100,000
+_LEAST_SHARED_WORK = 150_000  # in steps of about a nanosecond; waking a thread takes 50,000
 
 
 def core_count() -> int:
@@ -45,15 +45,32 @@ def require_memory(n_bytes: float, what: str) -> None:
         )
 
 
-def map_on_cores(
-    function: Callable[[Item], Result], items: Sequence[Item], *, work: int
-) -> list[Result]:
+@functools.cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """A forked child has none of its parent's threads, and so gets its own."""
+    return ThreadPoolExecutor(max(core_count() - 1, 1), "jaxboost")
+
+
+def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item], *, work: int) -> list[Result]:
     """Apply a function that releases the GIL to each item, on all cores if `work` repays it."""
     threads = min(core_count(), len(items), work // _LEAST_SHARED_WORK)
     if threads < 2:
         return [function(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(function, items))
+    turns, found = iter(range(len(items))), {}
+
+    def take_turns() -> None:
+        try:
+            for index in turns:
+                found[index] = function(items[index])
+        finally:
+            list(turns)  # after an error or Ctrl-C, the others stop too
+
+    helpers = [_helpers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
+    take_turns()
+    for own in helpers:
+        if not own.cancel():  # a helper that is busy with another caller's items is not awaited
+            own.result()
+    return [found[index] for index in range(len(items))]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:

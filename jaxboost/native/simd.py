@@ -15,6 +15,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
 
 _I32 = ir.IntType(32)
+_REGISTER_BITS = 512
+_MOST_SELECTED_BITS = 256  # a smaller table is quicker to select from than to index
 
 
 class Lanes(types.Type):
@@ -241,6 +243,63 @@ def gather(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
         _check_bounds(context, builder, signature.args[0], values[0], pointer, 1)
         lanes = builder.insert_element(lanes, builder.load(pointer), _I32(lane))
     return lanes
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        picks = range(2 * parts[0].type.count)
+        parts = [_shuffle(builder, a, picks, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+    return parts[0]
+
+
+def _by_bits(builder: Any, options: list[Any], indices: Any, bit: int) -> Any:
+    """For each lane, the option that its index names, from that bit up."""
+    while len(options) > 1:
+        is_set = builder.icmp_unsigned("!=", builder.and_(indices, indices.type(bit)), indices.type(0))
+        options = [builder.select(is_set, b, a) for a, b in zip(options[::2], options[1::2], strict=True)]
+        bit *= 2
+    return options[0]
+
+
+def _permuted(builder: Any, table: Any, indices: Any) -> Any:
+    """AVX-512 looks up a register of indices in a table of two registers, in one instruction."""
+    size, count = table.type.count, _REGISTER_BITS // table.type.element.width
+    register, suffix = ir.VectorType(table.type.element, count), {64: "qi", 16: "d", 8: "q"}[count]
+    kind = ir.FunctionType(register, [register] * 3)
+    permute = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx512.vpermi2var.{suffix}.512")
+    parts = [
+        _shuffle(builder, table, [(first + at) % size for at in range(count)])
+        for first in range(0, max(size, 2 * count), count)
+    ]
+    found, n_lanes = [], indices.type.count
+    for first in range(0, n_lanes, count):
+        own = _shuffle(builder, indices, [(first + at) % n_lanes for at in range(count)])
+        options = [builder.call(permute, [a, own, b]) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        found.append(_by_bits(builder, options, own, 2 * count))
+    return _shuffle(builder, _joined(builder, found), range(n_lanes))
+
+
+@instruction(lambda table, start, size, indices: Lanes(table.dtype, indices.count))
+def pick(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
+    """`table[start + indices]`, for indices below `size`, a power of two."""
+    (table, start, _, indices), size = values, signature.args[2].literal_value
+    pointer, lanes = _pointer(context, builder, signature, table, start), signature.return_type
+    _check_bounds(context, builder, signature.args[0], table, pointer, size)
+    item, result = ir.IntType(lanes.dtype.bitwidth), context.get_value_type(lanes)
+    pointer, whole = builder.bitcast(pointer, item.as_pointer()), ir.VectorType(item, lanes.count)
+    indices = builder.zext(indices, whole)
+    if "+avx512vbmi" in context.codegen().magic_tuple()[2].split(","):
+        entries = builder.load(builder.bitcast(pointer, ir.VectorType(item, size).as_pointer()), align=1)
+        return builder.bitcast(_permuted(builder, entries, indices), result)
+    found = ir.Constant(whole, ir.Undefined)
+    if size * item.width <= _MOST_SELECTED_BITS:
+        entries = (builder.load(builder.gep(pointer, [_I32(at)])) for at in range(size))
+        options = [_shuffle(builder, builder.insert_element(found, own, _I32(0)), [0] * lanes.count) for own in entries]
+        return builder.bitcast(_by_bits(builder, options, indices, 1), result)
+    for lane in map(_I32, range(lanes.count)):
+        entry = builder.load(builder.gep(pointer, [builder.extract_element(indices, lane)]))
+        found = builder.insert_element(found, entry, lane)
+    return builder.bitcast(found, result)
 
 
 def _define_operator(function: Any, emit: Callable[..., Any], *, compares: bool) -> None:

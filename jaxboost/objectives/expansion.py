@@ -1,5 +1,6 @@
 """A loss's value, gradient and curvature for one unit: a row, or a group of coupled rows."""
 
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -121,12 +122,34 @@ def expand_unit(
     return Expansion(value, gradient.T.reshape(margins.shape), curvature, params_gradient)
 
 
+def _as_written(objective: Objective, margins: Array, y: Array, keywords: Keywords, params: Array) -> Any:
+    offered = with_params(keywords, objective.params, params)
+    functions = filter(callable, (objective.loss, objective.curvature))
+    return [call_with(own, (as_prediction(margins), y), offered) for own in functions]
+
+
+@functools.lru_cache(maxsize=64)
+def _known_expansion(written: Traced, rules: tuple[int, ...], curvature: Any) -> list[Traced]:
+    return []
+
+
+def _traced(objective: Objective, *unit: Any) -> Traced:
+    """Differentiating takes milliseconds, which for a loss that is unchanged can be saved."""
+    known: list[Traced] = []
+    if objective.curvature != "fisher":
+        written = Traced(functools.partial(_as_written, objective), *unit)
+        known = _known_expansion(written, written.rules, callable(objective.curvature) or objective.curvature)
+    if not known:
+        known.append(Traced(functools.partial(expand_unit, objective), *unit))
+    return known[0]
+
+
 def trace_expansion(
     objective: Objective, margins: Any, y: Any, keywords: Keywords, params: Any
 ) -> Traced:
     """Freeze `expand_unit` for units like this one, explaining the usual mistakes in a loss."""
     try:
-        traced = Traced(lambda *unit: expand_unit(objective, *unit), margins, y, keywords, params)
+        traced = _traced(objective, margins, y, keywords, params)
     except jax.errors.TracerArrayConversionError as error:
         raise TypeError("the loss calls NumPy on its arguments; use jax.numpy instead") from error
     except jax.errors.ConcretizationTypeError as error:

@@ -32,6 +32,14 @@ class Traced:
     def _function(self) -> Callable[..., Any]:
         return core.jaxpr_as_fun(_rebuilt(self.jaxpr, with_wide_log1p))
 
+    @property
+    def rules(self) -> tuple[int, ...]:
+        """The identities of its custom derivative rules, which the digest cannot see into.
+
+        They last from trace to trace only inside `jit`, where JAX would not look at them again.
+        """
+        return tuple(map(id, _rules(self.jaxpr.jaxpr)))
+
     def __call__(self, *arguments: Any) -> Any:
         results = self._function(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(self.result_shapes), results)
@@ -80,6 +88,18 @@ def _rebuilt(value: Any, rewrite: Callable[[Any], Any]) -> Any:
     return core.ClosedJaxpr(value.jaxpr.replace(eqns=equations), list(map(_copied, value.consts)))
 
 
+def _has_rule(equation: Any) -> bool:
+    return equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
+
+
+def _rules(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        if _has_rule(equation):
+            yield from (own for key, own in equation.params.items() if key != "call_jaxpr")
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _rules(inner)
+
+
 def _describe(value: Any) -> Iterator[str]:
     if hasattr(value, "consts") and hasattr(value, "jaxpr"):
         yield from map(_describe_constant, value.consts)
@@ -117,9 +137,8 @@ def _describe_jaxpr(jaxpr: Any) -> Iterator[str]:
         yield from map(name, [*equation.invars, *equation.outvars])
         # A custom derivative rule is a new object on every trace. Its effect is already in the
         # jaxpr, since derivatives are taken before freezing.
-        has_rule = equation.primitive.name.startswith(("custom_jvp", "custom_vjp"))
         for key, parameter in sorted(equation.params.items()):
-            if not has_rule or key == "call_jaxpr":
+            if not _has_rule(equation) or key == "call_jaxpr":
                 yield key
                 yield from _describe(parameter)
     yield "returns"

@@ -11,22 +11,22 @@ import numpy as np
 from jaxtyping import Float, Int32, Int64
 
 from jaxboost.data import cuts as paging
-from jaxboost.data.binning import bin_into, describe_features
+from jaxboost.data.binning import Searchable, bin_into, searchable
 from jaxboost.data.bins import BLOCK, dense_columns
-from jaxboost.data.bundling import bin_sparse
+from jaxboost.data.bundling import bin_of_value
 from jaxboost.data.cuts import Cuts, Page
 from jaxboost.data.schema import Matrix
 from jaxboost.data.sparse import SparseTable
-from jaxboost.native import ffi
-from jaxboost.native.compiler import kernel
-from jaxboost.native.host import aligned_zeros, core_count, map_on_cores
+from jaxboost.native import ffi, simd
+from jaxboost.native.compiler import helper, kernel
+from jaxboost.native.host import aligned_zeros, core_count, map_on_cores, read_only
 from jaxboost.trees.forest import Forest, members_of, packed_sets
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, ROUTE_COLUMNS, SET_WORDS
 from jaxboost.trees.kernels.traversal import route_block
 
 _CELLS_PER_BATCH = 1 << 19
-_SPARSE_ROWS_PER_BATCH = 1 << 17
-_MOST_CELLS_FILLED_IN = 1 << 16  # for a few sparse rows, that is quicker than listing them
+_NODES_AT_ONCE = 1 << 13  # so many stay in cache while a batch passes through them
+_MOST_PICKED = 128
 _PITCH_PADDING = 64  # keeps the features of a row from competing for one set of the cache
 
 # Takes a batch's columns as a tuple, where its rows start in the table, and how many there are.
@@ -37,10 +37,11 @@ class BinnedForest(NamedTuple):
     """Trees whose thresholds have been turned into bins."""
 
     cuts: Cuts
-    features: Int64[np.ndarray, "features 4"]
+    searchable: Callable[[np.dtype], Searchable]  # for features of a type
+    first_pages: Int32[np.ndarray, " sources"]  # the first feature of each column, or -1
     starts: Int64[np.ndarray, " trees_and_end"]
     routes: Int32[np.ndarray, "nodes columns"]
-    values: Float[np.ndarray, "width nodes"]
+    values: Float[np.ndarray, "width nodes_and_spare"]
 
 
 def _bin_thresholds(
@@ -87,46 +88,93 @@ def bin_forest(forest: Forest) -> BinnedForest:
         bin_nodes = _bin_sets if is_categorical[nodes[0]] else _bin_thresholds
         pages += bin_nodes(forest, nodes, routes, len(pages))
     cuts = paging.pack_cuts(pages or [Page(0, np.zeros(0))], forest.threshold.dtype)
-    return BinnedForest(cuts, describe_features(cuts), forest.starts, routes, forest.value.T.copy())
+    first_pages = np.full(cuts.sources.max() + 1, -1, np.int32)
+    sources, places = np.unique(cuts.sources, return_index=True)
+    first_pages[sources] = places
+    values = np.pad(forest.value.T, ((0, 0), (0, _MOST_PICKED))).copy("C")
+    prepare = functools.cache(functools.partial(searchable, cuts))
+    return BinnedForest(cuts, prepare, first_pages, forest.starts, routes, values)
 
 
 def _dense_batches(forest: BinnedForest, X: np.ndarray, work: BatchWork, starts: range) -> None:
-    values, step = paging.cuts_for(X.dtype, forest.cuts).values, starts.step
-    by_feature = aligned_zeros((len(forest.features), step + _PITCH_PADDING), np.uint8)
+    cuts, step = forest.searchable(X.dtype), starts.step
+    by_feature = aligned_zeros((len(cuts.features), step + _PITCH_PADDING), np.uint8)
     columns: Any = tuple(dense_columns(by_feature))
     for start in starts:
         batch = X[start : start + step]
-        bin_into(batch, values, forest.features, by_feature, 0)
+        bin_into(batch, cuts, by_feature, 0)
         work(columns, start, len(batch))
+
+
+@kernel
+def _fill_block(fill: Any, cuts: Cuts, by_feature: np.ndarray) -> None:
+    for feature in range(cuts.sources.size):
+        by_feature[feature] = bin_of_value(fill, cuts, feature)
+
+
+@kernel
+def _enter(
+    ends: np.ndarray,
+    sources: np.ndarray,
+    values: np.ndarray,
+    cuts: Cuts,
+    first_pages: np.ndarray,
+    by_feature: np.ndarray,
+    is_undone: bool,
+) -> None:
+    """Put some rows' entries in a block, or take them out. The last column has no row."""
+    for row in range(ends.size - 1):
+        for entry in range(ends[row] - ends[0], ends[row + 1] - ends[0]):
+            source = sources[entry]
+            feature = first_pages[source] if source < first_pages.size else -1
+            while 0 <= feature < cuts.sources.size and cuts.sources[feature] == source:
+                absent = by_feature[feature, -1]
+                by_feature[feature, row] = absent if is_undone else bin_of_value(values[entry], cuts, feature)
+                feature += 1
 
 
 def _sparse_batches(forest: BinnedForest, X: SparseTable, work: BatchWork, starts: range) -> None:
+    """One block holds the features in use, and only each batch's entries are written to it."""
+    cuts, matrix, n_rows = paging.cuts_for(X.dtype, forest.cuts), X.matrix, len(X)
+    # Whole vectors are read, which past a few rows' end run on into the next features.
+    pitch = min(n_rows, BLOCK) + (_PITCH_PADDING if n_rows >= BLOCK else 1)
+    by_feature = aligned_zeros((len(cuts.sources) + BLOCK // pitch, pitch), np.uint8)
+    _fill_block(cuts.values.dtype.type(X.fill), cuts, by_feature)
+    columns: Any = tuple(dense_columns(by_feature))
     for start in starts:
-        batch = X[start : start + starts.step]
-        columns: Any = tuple(bin_sparse(batch, forest.cuts, len(batch) + -len(batch) % BLOCK))
-        work(columns, start, len(batch))
+        ends = read_only(matrix.indptr[start : start + BLOCK + 1], np.int64)
+        own = slice(ends[0], ends[-1])
+        entries = (read_only(matrix.indices[own], np.int32), read_only(matrix.data[own], cuts.values.dtype))
+        _enter(ends, *entries, cuts, forest.first_pages, by_feature, False)
+        work(columns, start, len(ends) - 1)
+        if start != starts[-1]:
+            _enter(ends, *entries, cuts, forest.first_pages, by_feature, True)
 
 
 def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: int) -> None:
     """Bin X a batch at a time and do some work on each, on all cores if that repays it."""
-    if isinstance(X, SparseTable) and len(X) * X.shape[1] <= _MOST_CELLS_FILLED_IN:
-        X = X.as_array()
-    is_sparse = isinstance(X, SparseTable)
-    X = X if is_sparse else np.asarray(X)
+    is_sparse, n_features, cores = isinstance(X, SparseTable), len(forest.cuts.sources), core_count()
     of_kind: Any = _sparse_batches if is_sparse else _dense_batches
-    run = functools.partial(of_kind, forest, X, work)
+    run = functools.partial(of_kind, forest, X if is_sparse else np.asarray(X), work)
     if len(X) <= BLOCK:
         return run(range(0, len(X), BLOCK))
-    most = (
-        _SPARSE_ROWS_PER_BATCH
-        if is_sparse
-        else _CELLS_PER_BATCH // max(X.shape[1], len(forest.features))
-    )
-    step = BLOCK * max(1, min(most // BLOCK, -(-len(X) // (BLOCK * core_count()))))
+    most = 0 if is_sparse else _CELLS_PER_BATCH // max(X.shape[1], n_features)
+    step = BLOCK * max(1, min(most // BLOCK, -(-len(X) // (BLOCK * cores))))
     batches = range(0, len(X), step)
-    per_task = -(-len(batches) // (4 * core_count()))
+    per_task = -(-len(batches) // (cores if is_sparse else 4 * cores))
     tasks = [batches[index : index + per_task] for index in range(0, len(batches), per_task)]
-    map_on_cores(run, tasks, work=len(X) * (cost_per_row + len(forest.features)))
+    map_on_cores(run, tasks, work=len(X) * (cost_per_row // 2 + n_features))
+
+
+@helper
+def _add_values(sums: np.ndarray, values: np.ndarray, size: int, leaves: np.ndarray, count: int) -> None:
+    picked = count // 16 * 16 if size <= _MOST_PICKED else 0
+    for row in range(0, picked, 16):
+        own = simd.load(leaves, row, 16)
+        found = simd.pick(values, 0, 32, own) if size <= 32 else simd.pick(values, 0, _MOST_PICKED, own)
+        simd.store(sums, row, simd.load(sums, row, 16) + found)
+    for last in range(np.uint64(picked), np.uint64(count)):
+        sums[last] += values[np.uint32(leaves[last])]
 
 
 @kernel
@@ -140,24 +188,26 @@ def add_leaves(
     offset: int,
     n_rows: int,
 ) -> None:
-    leaves = ffi.integers(ffi.stack_space(BLOCK), BLOCK)
-    for start in range(0, n_rows, BLOCK):
-        count = min(BLOCK, n_rows - start)
-        for tree in range(starts.size - 1):
-            route_block(columns, start, count, routes[starts[tree] : starts[tree + 1]], leaves)
-            for index in range(values.shape[0]):
-                output = ((first_tree + tree) * values.shape[0] + index) % margins.shape[0]
-                own_values, sums = values[index][starts[tree] :], margins[output][offset + start :]
-                for row in range(count):
-                    sums[row] += own_values[np.uint32(leaves[row])]
+    leaves, first = ffi.integers(ffi.stack_space(BLOCK), BLOCK), 0
+    while first < starts.size - 1:
+        stop = first + 1
+        while stop < starts.size - 1 and starts[stop + 1] - starts[first] <= _NODES_AT_ONCE:
+            stop += 1
+        for start in range(0, n_rows, BLOCK):
+            count = min(BLOCK, n_rows - start)
+            for tree in range(first, stop):
+                root, end = starts[tree], starts[tree + 1]
+                route_block(columns, start, count, routes[root:end], leaves)
+                for index in range(values.shape[0]):
+                    sums = margins[((first_tree + tree) * len(values) + index) % len(margins)]
+                    _add_values(sums[offset + start :], values[index][root:], end - root, leaves, count)
+        first = stop
 
 
-def add_trees(
-    forest: BinnedForest, X: Matrix, margins: Float[np.ndarray, "outputs rows"], trees: range
-) -> None:
+def add_trees(forest: BinnedForest, X: Matrix, margins: Float[np.ndarray, "outputs rows"], trees: range) -> None:
     """Add some trees to the margins, in place and in the order of training."""
     starts = forest.starts[trees.start : trees.stop + 1]
-    work = functools.partial(add_leaves, starts, *forest[3:], trees.start, margins)
+    work = functools.partial(add_leaves, starts, forest.routes, forest.values, trees.start, margins)
     in_batches(forest, X, work, len(trees))
 
 

@@ -17,8 +17,8 @@ from jaxboost.data.schema import Matrix
 from jaxboost.native import simd
 from jaxboost.native.compiler import helper, kernel
 from jaxboost.trees.forest import Forest
-from jaxboost.trees.kernels.layout import LEFT
-from jaxboost.trees.kernels.traversal import block_sides
+from jaxboost.trees.kernels.layout import FEATURE, LEFT
+from jaxboost.trees.kernels.traversal import LANES, sides_of
 from jaxboost.trees.predict import bin_forest, in_batches
 
 # Columns of a path's steps. EARLIER is the last depth whose split had the same feature, or 0.
@@ -101,7 +101,9 @@ def _explain_tree(
             depth -= 1
             continue
         if side == 0:
-            simd.store(path.sides, (depth, 0), block_sides(columns, start, routes[node]))
+            for at in range(0, count, LANES):
+                bins = simd.load(columns[0], (routes[node, FEATURE], start + at), LANES)
+                simd.store(path.sides, (depth, at), sides_of(bins, routes[node]))
         child, earlier = routes[node, LEFT] + side, depth
         while earlier > 0 and steps[earlier, _FEATURE] != features[node]:
             earlier -= 1

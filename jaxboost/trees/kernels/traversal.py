@@ -14,7 +14,9 @@ from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, SET_W
 
 _SWEPT_NODES = 256  # node numbers must fit a byte
 _FEWEST_SWEPT_ROWS = 16
-_BLOCK_WORDS = BLOCK // 8
+_SET_BYTES = 4 * SET_WORDS
+LANES = 256  # more would need more mask registers than AVX-512 has
+_LANE_WORDS = LANES // 8
 
 
 @inlined
@@ -32,12 +34,8 @@ def sides_of(bins: Any, route: np.ndarray) -> Any:
         return simd.cast((bins > route[BIN]) & (bins != route[MISSING_BIN]), np.uint8)
     if route[BIN] >= 0:
         return simd.cast(bins > route[BIN], np.uint8)
-    members, eighths = bins & 0, bins >> 3
-    for word in range(SET_WORDS):
-        bits = route[route.size - SET_WORDS + word]
-        if bits:
-            for byte in range(4):
-                members = simd.where(eighths == 4 * word + byte, bits >> 8 * byte, members)
+    sets = ffi.octets(route.ctypes.data + route.nbytes - _SET_BYTES, _SET_BYTES)
+    members = simd.pick(sets, 0, _SET_BYTES, bins >> 3)
     return (members >> (bins & 7)) & 1
 
 
@@ -87,40 +85,34 @@ def bin_of(columns: Any, feature: int, row: int) -> Word:
 
 
 @helper
-def _unpack_block(columns: Any, feature: int, start: int, block: np.ndarray) -> None:
+def _unpack(columns: Any, feature: int, start: int, found: np.ndarray) -> None:
     dense, places, starts, rows, bins = columns
     place = places[feature]
     if place[COLUMN] >= 0:
-        values = simd.load(dense, (place[COLUMN], start), BLOCK)
-        simd.store(block, 0, unbundled(values, place) if place[OFFSET] else values)
+        values = simd.load(dense, (place[COLUMN], start), LANES)
+        simd.store(found, 0, unbundled(values, place) if place[OFFSET] else values)
         return
-    simd.store(block, 0, simd.splat(np.uint8(place[DEFAULT]), BLOCK))
+    simd.store(found, 0, simd.splat(np.uint8(place[DEFAULT]), LANES))
     for entry in range(first_entry(columns, feature, start), starts[feature + 1]):
-        if rows[entry] >= start + BLOCK:
+        if rows[entry] >= start + LANES:
             break
-        block[rows[entry] - start] = bins[entry]
-
-
-@inlined
-def block_sides(columns: Any, start: int, route: np.ndarray) -> Any:
-    """Which way each row of a block would go at a node."""
-    if len(columns[1]) == 0:
-        return sides_of(simd.load(columns[0], (route[FEATURE], start), BLOCK), route)
-    block = ffi.octets(ffi.stack_space(_BLOCK_WORDS), BLOCK)
-    _unpack_block(columns, np.int64(route[FEATURE]), start, block)
-    return sides_of(simd.load(block, 0, BLOCK), route)
+        found[rows[entry] - start] = bins[entry]
 
 
 @helper
-def _sweep(columns: Any, start: int, routes: np.ndarray) -> Any:
-    """Route a block through the first nodes, by comparing each node with the whole block."""
-    nodes = simd.splat(np.uint8(0), BLOCK)
+def _sweep(columns: Any, start: int, routes: np.ndarray, leaves: np.ndarray) -> None:
+    """Route some rows through the first nodes, by comparing each node with them all."""
+    nodes, unpacked = simd.splat(np.uint8(0), LANES), ffi.octets(ffi.stack_space(_LANE_WORDS), LANES)
     for node in range(min(routes.shape[0], _SWEPT_NODES)):
-        left = routes[node, LEFT]
-        if 0 < left < _SWEPT_NODES - 1:
-            children = block_sides(columns, start, routes[node]) + left
-            nodes = simd.where(nodes == node, children, nodes)
-    return nodes
+        route = routes[node]
+        if 0 < route[LEFT] < _SWEPT_NODES - 1:
+            if len(columns[1]):
+                _unpack(columns, np.int64(route[FEATURE]), start, unpacked)
+                bins = simd.load(unpacked, 0, LANES)
+            else:
+                bins = simd.load(columns[0], (route[FEATURE], start), LANES)
+            nodes = simd.where(nodes == node, sides_of(bins, route) + route[LEFT], nodes)
+    simd.store(leaves, 0, simd.cast(nodes, np.int32))
 
 
 @helper
@@ -132,32 +124,29 @@ def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count
         n_moving += np.uint64(routes[np.uint32(nodes[row]), LEFT] > 0)
     dense, is_plain = columns[0], len(columns[1]) == 0 and routes.shape[1] <= SET_WORDS
     while n_moving:
-        n_moved, n_moving = n_moving, np.uint64(0)
-        for index in range(n_moved if is_plain else 0):
+        for index in range(n_moving if is_plain else 0):
             own = np.uint64(moving[index])
             node = np.uint32(nodes[own])
             found = dense[np.uint32(routes[node, FEATURE]), np.uint64(start) + own]
-            child = routes[node, LEFT] + _is_above(
-                found, routes[node, BIN], routes[node, MISSING_BIN]
-            )
-            nodes[own], moving[n_moving] = child, own
-            n_moving += np.uint64(routes[np.uint32(child), LEFT] > 0)
-        for index in range(0 if is_plain else n_moved):
+            nodes[own] = routes[node, LEFT] + _is_above(found, routes[node, BIN], routes[node, MISSING_BIN])
+        for index in range(0 if is_plain else n_moving):
             row = moving[index]
             route = routes[nodes[row]]
             nodes[row] = route[LEFT] + side_of(bin_of(columns, route[FEATURE], start + row), route)
-            moving[n_moving] = row
-            n_moving += np.uint64(routes[nodes[row], LEFT] > 0)
+        # In a loop of its own, or every read above would wait to learn where these writes go.
+        n_moved, n_moving = n_moving, np.uint64(0)
+        for index in range(n_moved):
+            own = moving[n_moving] = np.uint64(moving[index])
+            n_moving += np.uint64(routes[np.uint32(nodes[own]), LEFT] > 0)
 
 
 @helper
-def route_block(
-    columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
-) -> None:
+def route_block(columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray) -> None:
     """Find the leaves of `count` rows from row `start`. Both arrays have room for a block."""
     if count < _FEWEST_SWEPT_ROWS:
         simd.store(leaves, 0, simd.splat(np.int32(0), _FEWEST_SWEPT_ROWS))
     else:
-        simd.store(leaves, 0, simd.cast(_sweep(columns, start, routes), np.int32))
+        for at in range(0, count, LANES):
+            _sweep(columns, start + at, routes, leaves[at:])
     if count < _FEWEST_SWEPT_ROWS or routes.shape[0] > _SWEPT_NODES - 1:
         _walk(columns, start, routes, leaves, count)

@@ -24,7 +24,7 @@ n_shards, cost_follows_plan = 1, True
 
 _CELLS_PER_TILE = 2048
 _CELLS_TO_CHOOSE = 1 << 17
-_WIDEST_TILE = 16
+_WIDEST_TILE = 8
 _NOTHING = np.zeros((0, 0), bool)
 _MOST_CELLS_TOGETHER = 1 << 21
 _MOST_ROWS_TOGETHER = 1 << 22

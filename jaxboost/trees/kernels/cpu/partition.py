@@ -1,7 +1,8 @@
 """Keeping row numbers grouped by node.
 
 Each part sorts its share of the rows into the spare buffer, left from the front and right from the
-back. When every part's counts are known, each copies its rows to their final places.
+back. When every part's counts are known, each copies its rows to their final places. The first
+part's left rows need no such detour.
 """
 
 from typing import Any
@@ -30,15 +31,15 @@ def _share(posted: np.ndarray, part: int) -> tuple[int, int]:
 
 
 @helper
-def _sort_sample(sampled: np.ndarray, spare: np.ndarray, start: int, end: int) -> int:
+def _sort_sample(sampled: np.ndarray, lefts: np.ndarray, start: int, end: int) -> int:
     front, row = start, start
     while row + _LANES <= end:
         kept = simd.load(sampled, row, _LANES) != 0
         numbers = simd.running_sum(simd.splat(np.uint32(1), _LANES)) + (row - 1)
-        simd.store(spare, front, simd.compress(kept, numbers))
+        simd.store(lefts, front, simd.compress(kept, numbers))
         front, row = front + simd.count_true(kept), row + _LANES
     for last in range(row, end):
-        spare[front] = last
+        lefts[front] = last
         front += sampled[last]
     return front
 
@@ -58,8 +59,9 @@ def _listed_bins(columns: Any, feature: int, entry: int, rows: np.ndarray) -> tu
 
 @helper
 def _sort_rows(
-    columns: Any, route: np.ndarray, rows: np.ndarray, spare: np.ndarray, start: int, end: int
+    columns: Any, route: np.ndarray, rows: np.ndarray, targets: Any, start: int, end: int
 ) -> int:
+    lefts, spare = targets
     dense, places, feature = columns[0], columns[1], np.int64(route[FEATURE])
     index, is_bundled = feature, len(places) > 0 and places[feature, OFFSET] > 0
     if len(places):
@@ -74,14 +76,14 @@ def _sort_rows(
             bins = simd.gather(column, rows, place, _LANES)
             bins = unbundled(bins, places[feature]) if is_bundled else bins
         numbers, sides = simd.load(rows, place, _LANES), sides_of(bins, route)
-        simd.store(spare, front, simd.compress(sides == 0, numbers))
+        simd.store(lefts, front, simd.compress(sides == 0, numbers))
         simd.store(spare, back - _LANES, simd.reverse(simd.compress(sides != 0, numbers)))
         n_right = simd.count_true(sides != 0)
         front, back, place = front + _LANES - n_right, back - n_right, place + _LANES
     for last in range(place, end):
         row = rows[np.uint64(last)]
         side = side_of(bin_of(columns, feature, np.int64(row)), route)
-        spare[np.uint64(front)] = spare[np.uint64(back - 1)] = row
+        lefts[np.uint64(front)] = spare[np.uint64(back - 1)] = row
         front, back = front + 1 - side, back - side
     return front
 
@@ -92,12 +94,13 @@ def _sort_part(frame: int, job: int, part: int) -> int:
     rows = ffi.result(frame, workspace.ROWS, np.uint32, 1)
     spare = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1)
     start, end = _share(posted, part)
+    lefts = spare if part else rows
     if posted[_PLAN_ROW] < 0:
-        front = _sort_sample(ffi.argument(frame, workspace.REQUEST, np.uint8, 1), spare, start, end)
+        front = _sort_sample(ffi.argument(frame, workspace.REQUEST, np.uint8, 1), lefts, start, end)
     else:
         route = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[posted[_PLAN_ROW]]
         columns = workspace.columns_at(frame, np.int64(workspace.COLUMNS))
-        front = _sort_rows(columns, route, rows, spare, start, end)
+        front = _sort_rows(columns, route, rows, (lefts, spare), start, end)
     posted[_LEFT_COUNTS + part] = front - start
     return 0
 
@@ -113,7 +116,7 @@ def _place_part(frame: int, job: int, part: int) -> int:
         left_before += posted[_LEFT_COUNTS + other] if other < part else 0
         left_after += posted[_LEFT_COUNTS + other] if other >= part else 0
     n_left = posted[_LEFT_COUNTS + part]
-    for index in range(n_left):
+    for index in range(n_left if part else 0):
         rows[np.uint64(posted[_START] + left_before + index)] = spare[np.uint64(start + index)]
     if posted[_PLAN_ROW] >= 0:
         for index in range(end - start - n_left):
