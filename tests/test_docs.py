@@ -59,6 +59,6 @@ def test_gauntlet():
 def test_benchmark_compares_like_with_like():
     losses = [
         measure.fit_and_predict(Case("5000x20", rounds=20), name)["loss"]
-        for name in ("jaxboost", "xgboost", "lightgbm")
+        for name in ("jaxboost", "xgboost", "lightgbm", "sklearn")
     ]
     assert max(losses) < 1.03 * min(losses)

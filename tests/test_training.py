@@ -305,7 +305,7 @@ def test_progress_bar(verbose, is_terminal, monkeypatch):
         ({"eta": 0.3}, "did you mean 'learning_rate'"),
         ({"update": "newtom"}, "did you mean 'newton'"),
         ({"metrics": "rsme"}, "did you mean 'rmse'"),
-        ({"max_depth": 0}, "max_depth must be an integer at least 1 and at most 30"),
+        ({"max_depth": 0}, "max_depth=0, for no limit, needs max_leaves"),
         ({"max_depth": 2.5}, "max_depth must be an integer"),
         ({"subsample": 0}, "subsample must be a number above 0"),
         ({"learning_rate": np.nan}, "learning_rate must be"),

@@ -232,7 +232,8 @@ def test_each_variant_works_with_everything(name, tmp_path):
     )
     predictions, close = model.predict(X), {"atol": 2e-5}
     np.testing.assert_allclose(found.out_of_fold()[test], predictions[test], atol=1e-6)
-    assert np.mean(cauchy(predictions, y)[test]) < 0.75 * np.mean(cauchy(np.median(y), y))
+    share = 0.9 if "constraints" in name else 0.75  # they forbid some of the signal
+    assert np.mean(cauchy(predictions, y)[test]) < share * np.mean(cauchy(np.median(y), y))
     staged = np.array([cauchy(own, y) for own in model.staged_predict(X)])
     np.testing.assert_allclose(
         staged[:, held].mean(axis=1), model.history["validation"]["loss"], **close

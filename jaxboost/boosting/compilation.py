@@ -7,11 +7,11 @@ from typing import Any
 
 import jax
 
+from jaxboost.native.team import MOST_SERIAL_VALUES
 from jaxboost.trees.kernels import on_cpu
 
 _CACHED_PROGRAMS = 64
 _MOST_HASTY_MARGINS = 1 << 11
-_MOST_SERIAL_MARGINS = 1 << 15
 _MOST_ROOMY_MARGINS = 1 << 21
 
 Options = tuple[tuple[str, int | str], ...]
@@ -31,9 +31,9 @@ def _cpu_options(n_margins: int, is_brief: bool) -> Options:
     # Left alone, XLA uses half of a 512-bit vector unit, wakes its threads for very little work,
     # and keeps arrays alive to save a little more.
     options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
-    if n_margins <= (_MOST_SERIAL_MARGINS if is_brief else _MOST_HASTY_MARGINS):
+    if n_margins <= (MOST_SERIAL_VALUES if is_brief else _MOST_HASTY_MARGINS):
         options["xla_cpu_use_fusion_emitters"] = False  # compiles 30% sooner, and runs 5% slower
-    if n_margins <= _MOST_SERIAL_MARGINS:
+    if n_margins <= MOST_SERIAL_VALUES:
         options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
     elif n_margins > _MOST_ROOMY_MARGINS:
         options["xla_disable_hlo_passes"] = "while-loop-invariant-code-motion"

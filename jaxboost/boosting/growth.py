@@ -21,9 +21,9 @@ from jaxboost.boosting.updates import LEAST_GAIN, Target
 from jaxboost.data.bins import Bins
 from jaxboost.trees import gain
 from jaxboost.trees.gain import Criterion
-from jaxboost.trees.penalties import Penalties
 from jaxboost.trees.grow import grow
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT
+from jaxboost.trees.penalties import Penalties
 from jaxboost.trees.search import Rules
 from jaxboost.trees.structure import Structure, pruned
 

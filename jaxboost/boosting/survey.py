@@ -16,7 +16,7 @@ _BEND = 0.2  # of the gradient's size: how far from straight it may become withi
 _CURVED_SHARE = 0.25
 _DOUBLINGS = 40
 _LEAST_ROWS = 1024
-_MOST_PROBES = 1 << 17  # rows x outputs x outputs, since each output is probed alone
+_MOST_PROBES = 1 << 19  # rows x outputs x outputs, since each output is probed alone
 
 
 def _reach(problem: Problem, margins: Margins, output: Output, downhill: Array) -> Scalar:

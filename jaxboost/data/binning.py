@@ -21,7 +21,9 @@ _LANES = 64
 _MAX_COUNTED_CUTS = 20
 _CELLS_PER_TASK = 1 << 19
 # The cuts that a binary search tries, level by level from place 1.
-_SEARCH_ORDER = np.concatenate([[0], *(np.arange(0, MAX_BINS, 2 << at) + (1 << at) - 1 for at in range(7, -1, -1))])
+_SEARCH_ORDER = np.concatenate(
+    [[0], *(np.arange(0, MAX_BINS, 2 << at) + (1 << at) - 1 for at in range(7, -1, -1))]
+)
 
 
 class Searchable(NamedTuple):
@@ -33,7 +35,11 @@ class Searchable(NamedTuple):
 
 def searchable(cuts: Cuts, dtype: np.dtype) -> Searchable:
     """For features of that type."""
-    values, starts, has_many = cuts_for(dtype, cuts).values, cuts.starts.copy(), cuts.counts > _MAX_COUNTED_CUTS
+    values, starts, has_many = (
+        cuts_for(dtype, cuts).values,
+        cuts.starts.copy(),
+        cuts.counts > _MAX_COUNTED_CUTS,
+    )
     tables = values[starts[has_many, None] + np.minimum(_SEARCH_ORDER, cuts.counts[has_many, None])]
     starts[has_many] = len(values) + MAX_BINS * np.arange(len(tables))
     features = np.column_stack([cuts.sources, starts, cuts.counts, cuts.n_bins - 1])
@@ -107,14 +113,18 @@ def _bin(
             simd.store(by_feature, (index, offset + start), simd.cast(found, np.uint8))
 
 
-def bin_into(X: Real[np.ndarray, "rows sources"], cuts: Searchable, by_feature: np.ndarray, offset: int) -> None:
+def bin_into(
+    X: Real[np.ndarray, "rows sources"], cuts: Searchable, by_feature: np.ndarray, offset: int
+) -> None:
     """Write the bins from column `offset` on. Arbitrary valid ones follow, to a multiple of 64."""
     (n_rows, width), is_by_column = X.shape, X.strides[0] < X.strides[1]
     cells = read_only(X.T if is_by_column else X, cuts.values.dtype).ravel()
     _bin(cells, *((1, n_rows) if is_by_column else (width, 1)), n_rows, *cuts, by_feature, offset)
 
 
-def _bin_dense(X: np.ndarray, cuts: Cuts, by_feature: np.ndarray, by_row: np.ndarray | None) -> None:
+def _bin_dense(
+    X: np.ndarray, cuts: Cuts, by_feature: np.ndarray, by_row: np.ndarray | None
+) -> None:
     prepared, features = searchable(cuts, X.dtype), cuts.sources
     step = BLOCK * max(1, min(_CELLS_PER_TASK // len(features), len(X) // 4) // BLOCK)
 

@@ -11,6 +11,7 @@ from jaxboost.data.cuts import MAX_BINS, Cuts
 BLOCK = 512  # rows are padded to a multiple of this, and kernels take them a block at a time
 CELL_MULTIPLE = 8
 GROUP_SIZE = 32
+_MOST_COARSELY_PADDED = 1 << 15  # up to here, compiling takes far longer than any padding
 
 # A histogram has one cell per bin, feature after feature, each padded to CELL_MULTIPLE cells.
 # A sparse matrix has many features of few bins, so only each GROUP_SIZE of them is padded.
@@ -101,7 +102,8 @@ def dense_rows(by_row: Any) -> ByRow:
 
 def padded_size(size: int, least_multiple: int = BLOCK) -> int:
     """Round up a little, so that similar sizes share compiled code."""
-    multiple = max(least_multiple, 1 << min(max(size.bit_length() - 5, 0), 16))
+    kept_bits = 3 if size <= _MOST_COARSELY_PADDED else 5
+    multiple = max(least_multiple, 1 << min(max(size.bit_length() - kept_bits, 0), 16))
     return -(-size // multiple) * multiple
 
 

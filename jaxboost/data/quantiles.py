@@ -149,8 +149,12 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
     sources, lengths = np.flatnonzero(np.diff(ends)), np.diff(ends)
     # A column of one value and some absent entries, as one-hot ones are, needs no search.
     lowest, highest = (own.reduceat(values, ends[sources]) for own in (np.minimum, np.maximum))
-    is_flag = (lowest == highest) & (lengths[sources] < len(X)) & (np.abs(lowest) > 1e-30) & (X.fill == 0)
-    flag_cuts = dict(zip(sources[is_flag].tolist(), np.maximum(lowest, fill)[is_flag, None], strict=True))
+    is_flag = (
+        (lowest == highest) & (lengths[sources] < len(X)) & (np.abs(lowest) > 1e-30) & (X.fill == 0)
+    )
+    flag_cuts = dict(
+        zip(sources[is_flag].tolist(), np.maximum(lowest, fill)[is_flag, None], strict=True)
+    )
     for source in sources.tolist() or [0]:
         if source in flag_cuts:
             pages.append(Page(source, flag_cuts[source]))

@@ -67,7 +67,7 @@ def _compiled(row: Traced) -> Callable[..., Array]:
 @functools.lru_cache(maxsize=32)
 def _plain(function: RowFunction, n_outputs: int, dtype: np.dtype) -> Traced:
     """A library's link cannot be edited, so one trace serves every model."""
-    examples = np.zeros(n_outputs, dtype), {}, np.zeros(0, dtype)
+    examples: Any = np.zeros(n_outputs, dtype), {}, np.zeros(0, dtype)
     return Traced(lambda margin, *_: function(as_prediction(margin)), *examples)
 
 

@@ -4,6 +4,7 @@ Everything that depends on the layout of the structs in jaxlib's `xla/ffi/api/c_
 Positions are in 8-byte words.
 """
 
+import mmap
 from collections.abc import Callable
 from typing import Any
 
@@ -27,6 +28,7 @@ _METADATA_VERSION, _METADATA_TRAITS = 3, 4
 _API_DESTROY_ERROR, _API_SCHEDULE = 8, 17
 _VERSION = 0 | 3 << 32  # major in the low half, minor in the high half
 
+_HUGE_PAGE = 1 << 21
 _MAX_BUFFERS = 48
 MEMBER_FRAME_WORDS = _FRAME_WORDS + _MAX_BUFFERS * (1 + _BUFFER_WORDS)
 
@@ -93,7 +95,7 @@ octets = _memory_reader(types.uint8)
 
 @instruction(lambda count: types.int64)
 def stack_space(context: Any, builder: Any, signature: Any, count: Any) -> Any:
-    """The address of `count` words that start a cache line, and last until the calling function returns."""
+    """The address of `count` aligned words that last until the calling function returns."""
     space = cgutils.alloca_once(builder, ir.ArrayType(_WORD, signature.args[0].literal_value))
     space.align = 64
     return builder.ptrtoint(space, _WORD)
@@ -104,6 +106,21 @@ def call(context: Any, builder: Any, signature: Any, address: Any, *values: Any)
     """Call the C function at an address with words as arguments."""
     kind = ir.FunctionType(_WORD, [_WORD] * len(values))
     return builder.call(builder.inttoptr(address, kind.as_pointer()), values)
+
+
+@instruction(lambda array: types.void)
+def prefer_huge_pages(context: Any, builder: Any, signature: Any, array: Any) -> None:
+    """XLA maps its scratch memory anew for each call, and small pages are slow to fault in."""
+    if not hasattr(mmap, "MADV_HUGEPAGE"):
+        return
+    whole = context.make_array(signature.args[0])(context, builder, array)
+    first, size = builder.ptrtoint(whole.data, _WORD), builder.mul(whole.nitems, whole.itemsize)
+    start = builder.and_(builder.add(first, _WORD(_HUGE_PAGE - 1)), _WORD(-_HUGE_PAGE))
+    length = builder.sub(builder.and_(builder.add(first, size), _WORD(-_HUGE_PAGE)), start)
+    kind = ir.FunctionType(ir.IntType(32), [_WORD, _WORD, ir.IntType(32)])
+    with builder.if_then(builder.icmp_signed(">", length, _WORD(0))):
+        madvise = cgutils.get_or_insert_function(builder.module, kind, "madvise")
+        builder.call(madvise, [start, length, ir.IntType(32)(mmap.MADV_HUGEPAGE)])
 
 
 def symbol(name: str, address: int) -> Any:
@@ -166,7 +183,7 @@ def _described(frame: int, frame_word: int, index: int, word: int) -> int:
 
 @helper
 def prefetch_buffers(frame: int) -> None:
-    """Another core has just described them, and fetching each when needed would add up the waits."""
+    """Another core has just described them, and fetching each in turn would add up the waits."""
     for frame_word in (_FRAME_ARGUMENTS, _FRAME_RESULTS):
         for index in range(words(frame, _FRAME_WORDS)[frame_word - _COUNT_BEFORE_LIST]):
             for word in (_BUFFER_DIMS, _BUFFER_DATA):

@@ -51,7 +51,9 @@ def _helpers(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(core_count() - 1, 1), "jaxboost")
 
 
-def map_on_cores(function: Callable[[Item], Result], items: Sequence[Item], *, work: int) -> list[Result]:
+def map_on_cores(
+    function: Callable[[Item], Result], items: Sequence[Item], *, work: int
+) -> list[Result]:
     """Apply a function that releases the GIL to each item, on all cores if `work` repays it."""
     threads = min(core_count(), len(items), work // _LEAST_SHARED_WORK)
     if threads < 2:

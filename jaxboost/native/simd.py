@@ -12,7 +12,14 @@ from typing import Any
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, overload, register_model, type_callable
+from numba.extending import (
+    intrinsic,
+    lower_builtin,
+    models,
+    overload,
+    register_model,
+    type_callable,
+)
 
 _I32 = ir.IntType(32)
 _REGISTER_BITS = 512
@@ -248,15 +255,21 @@ def gather(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
 def _joined(builder: Any, parts: list[Any]) -> Any:
     while len(parts) > 1:
         picks = range(2 * parts[0].type.count)
-        parts = [_shuffle(builder, a, picks, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        parts = [
+            _shuffle(builder, a, picks, b) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
     return parts[0]
 
 
 def _by_bits(builder: Any, options: list[Any], indices: Any, bit: int) -> Any:
     """For each lane, the option that its index names, from that bit up."""
     while len(options) > 1:
-        is_set = builder.icmp_unsigned("!=", builder.and_(indices, indices.type(bit)), indices.type(0))
-        options = [builder.select(is_set, b, a) for a, b in zip(options[::2], options[1::2], strict=True)]
+        is_set = builder.icmp_unsigned(
+            "!=", builder.and_(indices, indices.type(bit)), indices.type(0)
+        )
+        options = [
+            builder.select(is_set, b, a) for a, b in zip(options[::2], options[1::2], strict=True)
+        ]
         bit *= 2
     return options[0]
 
@@ -266,7 +279,9 @@ def _permuted(builder: Any, table: Any, indices: Any) -> Any:
     size, count = table.type.count, _REGISTER_BITS // table.type.element.width
     register, suffix = ir.VectorType(table.type.element, count), {64: "qi", 16: "d", 8: "q"}[count]
     kind = ir.FunctionType(register, [register] * 3)
-    permute = cgutils.get_or_insert_function(builder.module, kind, f"llvm.x86.avx512.vpermi2var.{suffix}.512")
+    permute = cgutils.get_or_insert_function(
+        builder.module, kind, f"llvm.x86.avx512.vpermi2var.{suffix}.512"
+    )
     parts = [
         _shuffle(builder, table, [(first + at) % size for at in range(count)])
         for first in range(0, max(size, 2 * count), count)
@@ -274,7 +289,9 @@ def _permuted(builder: Any, table: Any, indices: Any) -> Any:
     found, n_lanes = [], indices.type.count
     for first in range(0, n_lanes, count):
         own = _shuffle(builder, indices, [(first + at) % n_lanes for at in range(count)])
-        options = [builder.call(permute, [a, own, b]) for a, b in zip(parts[::2], parts[1::2], strict=True)]
+        options = [
+            builder.call(permute, [a, own, b]) for a, b in zip(parts[::2], parts[1::2], strict=True)
+        ]
         found.append(_by_bits(builder, options, own, 2 * count))
     return _shuffle(builder, _joined(builder, found), range(n_lanes))
 
@@ -289,12 +306,17 @@ def pick(context: Any, builder: Any, signature: Any, *values: Any) -> Any:
     pointer, whole = builder.bitcast(pointer, item.as_pointer()), ir.VectorType(item, lanes.count)
     indices = builder.zext(indices, whole)
     if "+avx512vbmi" in context.codegen().magic_tuple()[2].split(","):
-        entries = builder.load(builder.bitcast(pointer, ir.VectorType(item, size).as_pointer()), align=1)
+        entries = builder.load(
+            builder.bitcast(pointer, ir.VectorType(item, size).as_pointer()), align=1
+        )
         return builder.bitcast(_permuted(builder, entries, indices), result)
     found = ir.Constant(whole, ir.Undefined)
     if size * item.width <= _MOST_SELECTED_BITS:
         entries = (builder.load(builder.gep(pointer, [_I32(at)])) for at in range(size))
-        options = [_shuffle(builder, builder.insert_element(found, own, _I32(0)), [0] * lanes.count) for own in entries]
+        options = [
+            _shuffle(builder, builder.insert_element(found, own, _I32(0)), [0] * lanes.count)
+            for own in entries
+        ]
         return builder.bitcast(_by_bits(builder, options, indices, 1), result)
     for lane in map(_I32, range(lanes.count)):
         entry = builder.load(builder.gep(pointer, [builder.extract_element(indices, lane)]))
@@ -354,5 +376,12 @@ for _name in ("add", "sub", "mul", "and_"):
     _define_operator(getattr(operator, _name), _arithmetic(_name), compares=False)
 _define_operator(operator.rshift, _shift_right, compares=False)
 _define_operator(operator.truediv, _arithmetic("div"), compares=False)
-for _name, _symbol in {"eq": "==", "ne": "!=", "gt": ">", "ge": ">=", "lt": "<", "le": "<="}.items():
+for _name, _symbol in {
+    "eq": "==",
+    "ne": "!=",
+    "gt": ">",
+    "ge": ">=",
+    "lt": "<",
+    "le": "<=",
+}.items():
     _define_operator(getattr(operator, _name), _comparison(_symbol), compares=True)

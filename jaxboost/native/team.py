@@ -23,6 +23,7 @@ from jaxboost.native.host import aligned_zeros, core_count
 from jaxboost.native.simd import instruction
 
 MAX_THREADS = 64
+MOST_SERIAL_VALUES = 1 << 15  # XLA is told to pass over so few on one thread
 
 # Words of the board. Those that are written by different threads lie on different cache lines.
 _TAKEN, _THREADS = 0, 1
@@ -175,9 +176,10 @@ def at_hand() -> int:
 
 
 @helper
-def dismiss() -> None:
-    """Hand the helpers back to XLA, which is about to need them for a pass over the rows."""
-    _write(_board(), _DISMISSED, 1)
+def dismiss(n_values: int) -> None:
+    """Hand the helpers back to XLA, if it is about to need them for a pass over so many values."""
+    if n_values > MOST_SERIAL_VALUES:
+        _write(_board(), _DISMISSED, 1)
 
 
 @helper

@@ -122,7 +122,9 @@ def expand_unit(
     return Expansion(value, gradient.T.reshape(margins.shape), curvature, params_gradient)
 
 
-def _as_written(objective: Objective, margins: Array, y: Array, keywords: Keywords, params: Array) -> Any:
+def _as_written(
+    objective: Objective, margins: Array, y: Array, keywords: Keywords, params: Array
+) -> Any:
     offered = with_params(keywords, objective.params, params)
     functions = filter(callable, (objective.loss, objective.curvature))
     return [call_with(own, (as_prediction(margins), y), offered) for own in functions]
@@ -138,7 +140,9 @@ def _traced(objective: Objective, *unit: Any) -> Traced:
     known: list[Traced] = []
     if objective.curvature != "fisher":
         written = Traced(functools.partial(_as_written, objective), *unit)
-        known = _known_expansion(written, written.rules, callable(objective.curvature) or objective.curvature)
+        known = _known_expansion(
+            written, written.rules, callable(objective.curvature) or objective.curvature
+        )
     if not known:
         known.append(Traced(functools.partial(expand_unit, objective), *unit))
     return known[0]

@@ -228,7 +228,9 @@ def grow(
         allowed = allowed_features(bins, rules, growth.lineage, growth.plan)
         workspace, chosen = kernels.split_and_choose(bins, growth.workspace, growth.plan, allowed)
         tree = growth.tree._replace(sums=growth.tree.sums.at[0].set(chosen.root_sums))
-        return plan(growth._replace(tree=tree, workspace=workspace, sides=chosen))._replace(sides=None)
+        return plan(growth._replace(tree=tree, workspace=workspace, sides=chosen))._replace(
+            sides=None
+        )
 
     def goes_on(growth: _Growth) -> Bool[Array, ""]:
         return for_any_tree(growth.plan[0, LEFT] >= -1)

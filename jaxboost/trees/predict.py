@@ -129,7 +129,9 @@ def _enter(
             feature = first_pages[source] if source < first_pages.size else -1
             while 0 <= feature < cuts.sources.size and cuts.sources[feature] == source:
                 absent = by_feature[feature, -1]
-                by_feature[feature, row] = absent if is_undone else bin_of_value(values[entry], cuts, feature)
+                by_feature[feature, row] = (
+                    absent if is_undone else bin_of_value(values[entry], cuts, feature)
+                )
                 feature += 1
 
 
@@ -144,7 +146,10 @@ def _sparse_batches(forest: BinnedForest, X: SparseTable, work: BatchWork, start
     for start in starts:
         ends = read_only(matrix.indptr[start : start + BLOCK + 1], np.int64)
         own = slice(ends[0], ends[-1])
-        entries = (read_only(matrix.indices[own], np.int32), read_only(matrix.data[own], cuts.values.dtype))
+        entries = (
+            read_only(matrix.indices[own], np.int32),
+            read_only(matrix.data[own], cuts.values.dtype),
+        )
         _enter(ends, *entries, cuts, forest.first_pages, by_feature, False)
         work(columns, start, len(ends) - 1)
         if start != starts[-1]:
@@ -153,7 +158,11 @@ def _sparse_batches(forest: BinnedForest, X: SparseTable, work: BatchWork, start
 
 def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: int) -> None:
     """Bin X a batch at a time and do some work on each, on all cores if that repays it."""
-    is_sparse, n_features, cores = isinstance(X, SparseTable), len(forest.cuts.sources), core_count()
+    is_sparse, n_features, cores = (
+        isinstance(X, SparseTable),
+        len(forest.cuts.sources),
+        core_count(),
+    )
     of_kind: Any = _sparse_batches if is_sparse else _dense_batches
     run = functools.partial(of_kind, forest, X if is_sparse else np.asarray(X), work)
     if len(X) <= BLOCK:
@@ -167,11 +176,15 @@ def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: i
 
 
 @helper
-def _add_values(sums: np.ndarray, values: np.ndarray, size: int, leaves: np.ndarray, count: int) -> None:
+def _add_values(
+    sums: np.ndarray, values: np.ndarray, size: int, leaves: np.ndarray, count: int
+) -> None:
     picked = count // 16 * 16 if size <= _MOST_PICKED else 0
     for row in range(0, picked, 16):
         own = simd.load(leaves, row, 16)
-        found = simd.pick(values, 0, 32, own) if size <= 32 else simd.pick(values, 0, _MOST_PICKED, own)
+        found = (
+            simd.pick(values, 0, 32, own) if size <= 32 else simd.pick(values, 0, _MOST_PICKED, own)
+        )
         simd.store(sums, row, simd.load(sums, row, 16) + found)
     for last in range(np.uint64(picked), np.uint64(count)):
         sums[last] += values[np.uint32(leaves[last])]
@@ -200,11 +213,15 @@ def add_leaves(
                 route_block(columns, start, count, routes[root:end], leaves)
                 for index in range(values.shape[0]):
                     sums = margins[((first_tree + tree) * len(values) + index) % len(margins)]
-                    _add_values(sums[offset + start :], values[index][root:], end - root, leaves, count)
+                    _add_values(
+                        sums[offset + start :], values[index][root:], end - root, leaves, count
+                    )
         first = stop
 
 
-def add_trees(forest: BinnedForest, X: Matrix, margins: Float[np.ndarray, "outputs rows"], trees: range) -> None:
+def add_trees(
+    forest: BinnedForest, X: Matrix, margins: Float[np.ndarray, "outputs rows"], trees: range
+) -> None:
     """Add some trees to the margins, in place and in the order of training."""
     starts = forest.starts[trees.start : trees.stop + 1]
     work = functools.partial(add_leaves, starts, forest.routes, forest.values, trees.start, margins)

@@ -115,7 +115,9 @@ def allowed_features(
     allowed = rules.features(positions, depth_of(positions[1]))
     if lineage is None:
         return allowed
-    return allowed & rules.constraints.allowed(Lineage(*(own[nodes] for own in lineage)), bins.sources)
+    return allowed & rules.constraints.allowed(
+        Lineage(*(own[nodes] for own in lineage)), bins.sources
+    )
 
 
 def search(
@@ -142,7 +144,9 @@ def search(
             candidates = proposed(bins, rules, sides) if rules.proposal else bins.is_candidate[None]
         scores = jnp.where(candidates, score(sides.sums, bins.cell_feature[None]), -jnp.inf)
         allowed = allowed_features(bins, rules, lineage, plan)
-        choice, tail = _sets(bins, kernels.best_candidates(bins, sides, scores, allowed), sides.ranks)
+        choice, tail = _sets(
+            bins, kernels.best_candidates(bins, sides, scores, allowed), sides.ranks
+        )
     baseline = criterion.baseline(tree.sums[nodes].T, None if bounds is None else bounds.T)
     gain = choice.score - baseline
     is_worthwhile = (nodes >= 0) & (gain >= criterion.least_gain(baseline)) & (gain > 0)

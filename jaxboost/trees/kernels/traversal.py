@@ -102,7 +102,10 @@ def _unpack(columns: Any, feature: int, start: int, found: np.ndarray) -> None:
 @helper
 def _sweep(columns: Any, start: int, routes: np.ndarray, leaves: np.ndarray) -> None:
     """Route some rows through the first nodes, by comparing each node with them all."""
-    nodes, unpacked = simd.splat(np.uint8(0), LANES), ffi.octets(ffi.stack_space(_LANE_WORDS), LANES)
+    nodes, unpacked = (
+        simd.splat(np.uint8(0), LANES),
+        ffi.octets(ffi.stack_space(_LANE_WORDS), LANES),
+    )
     for node in range(min(routes.shape[0], _SWEPT_NODES)):
         route = routes[node]
         if 0 < route[LEFT] < _SWEPT_NODES - 1:
@@ -128,7 +131,9 @@ def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count
             own = np.uint64(moving[index])
             node = np.uint32(nodes[own])
             found = dense[np.uint32(routes[node, FEATURE]), np.uint64(start) + own]
-            nodes[own] = routes[node, LEFT] + _is_above(found, routes[node, BIN], routes[node, MISSING_BIN])
+            nodes[own] = routes[node, LEFT] + _is_above(
+                found, routes[node, BIN], routes[node, MISSING_BIN]
+            )
         for index in range(0 if is_plain else n_moving):
             row = moving[index]
             route = routes[nodes[row]]
@@ -141,7 +146,9 @@ def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count
 
 
 @helper
-def route_block(columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray) -> None:
+def route_block(
+    columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
+) -> None:
     """Find the leaves of `count` rows from row `start`. Both arrays have room for a block."""
     if count < _FEWEST_SWEPT_ROWS:
         simd.store(leaves, 0, simd.splat(np.int32(0), _FEWEST_SWEPT_ROWS))

@@ -17,8 +17,17 @@ from jaxboost.native.dispatch import in_place
 from jaxboost.native.team import thread_count
 from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves, workspace
 from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
+from jaxboost.trees.kernels.layout import (
+    Capacity,
+    Channels,
+    Choice,
+    Chosen,
+    Ordering,
+    Plan,
+    Routes,
+    Sides,
+)
 from jaxboost.trees.penalties import Penalties
-from jaxboost.trees.kernels.layout import Capacity, Channels, Choice, Chosen, Ordering, Plan, Routes, Sides
 
 n_shards, cost_follows_plan = 1, True
 
@@ -76,7 +85,12 @@ def _arguments(bins: Bins, own: Workspace, request: Array, allowed: Any) -> tupl
 
 
 def _opened(
-    bins: Bins, channels: Channels, ordering: Ordering, sampled: Array, capacity: Capacity, penalties: Any
+    bins: Bins,
+    channels: Channels,
+    ordering: Ordering,
+    sampled: Array,
+    capacity: Capacity,
+    penalties: Any,
 ) -> Workspace:
     pairs, batch, chooses = interleave(channels), 2 * capacity.tile, len(penalties) > 0
     work = bins.n_entries + 4 * bins.n_cells
@@ -86,7 +100,13 @@ def _opened(
     sides = (2, len(channels), batch, *bins.is_candidate.shape)
     if chooses:
         most = GROUP_SIZE * MAX_BINS if bins.is_sparse else workspace.DENSE_CELLS_AT_ONCE
-        sides = (3, len(channels), workspace.NODES_PER_SEAT * threads, sides[3], most + 3 * workspace.ORIGIN_MULTIPLE)
+        sides = (
+            3,
+            len(channels),
+            workspace.NODES_PER_SEAT * threads,
+            sides[3],
+            most + 3 * workspace.ORIGIN_MULTIPLE,
+        )
     results = (
         _scales(pairs),
         Buffer((len(sampled) + counting.PREFETCH_ROWS,), jnp.uint32),
@@ -100,7 +120,9 @@ def _opened(
         Buffer((batch, bins.n_cells * bins.has_categories), jnp.uint8),
     )
     own = Workspace(pairs, ordering, penalties, ())
-    return own._replace(buffers=tuple(growth.open_root(results, *_arguments(bins, own, sampled, _NOTHING))))
+    return own._replace(
+        buffers=tuple(growth.open_root(results, *_arguments(bins, own, sampled, _NOTHING)))
+    )
 
 
 def _split(bins: Bins, own: Workspace, plan: Plan, allowed: Any) -> Workspace:
@@ -119,7 +141,9 @@ def _unpacked(choices: Float32[Array, "nodes columns"]) -> Choice:
 
 def _apart(own: Workspace) -> tuple[Workspace, Sides]:
     """A loop that carried the sides twice would copy them."""
-    return own._replace(buffers=own.buffers[: workspace.SIDES]), Sides(*own.buffers[workspace.SIDES :])
+    return own._replace(buffers=own.buffers[: workspace.SIDES]), Sides(
+        *own.buffers[workspace.SIDES :]
+    )
 
 
 def open_root(

@@ -95,7 +95,10 @@ def choose_by_scores(
     for first in range(0, n_features, size):
         stop = min(first + size, n_features)
         cells = np.int64(features[FIRST_CELL, first]), np.int64(features[END_CELL, stop - 1])
-        if not first or max(highest(scores[0], *cells), highest(scores[-1], *cells)) > choice[SCORE]:
+        if (
+            not first
+            or max(highest(scores[0], *cells), highest(scores[-1], *cells)) > choice[SCORE]
+        ):
             _keep_best(features, (first, stop, np.int64(0)), sides, node, scores, allowed, choice)
 
 
@@ -137,12 +140,28 @@ def choose_among(frame: int, job: int, part: int, first: int, stop: int) -> int:
     allowed = ffi.argument(frame, workspace.ALLOWED, np.uint8, 2)
     given = ffi.argument(frame, workspace.PENALTIES, np.float32, 1)
     l2, l1, max_step = simd.splat(given[0], LANES), given[1], simd.splat(given[2], LANES)
-    penalties = Penalties(l2, simd.splat(l1, LANES), max_step, simd.splat(given[3], LANES), given[4], given[5], given[6], given[7], given[8])
-    (own, origin), is_root = workspace.target(frame, posted, part, first), posted[workspace.SLOT] == 0
+    penalties = Penalties(
+        l2,
+        simd.splat(l1, LANES),
+        max_step,
+        simd.splat(given[3], LANES),
+        given[4],
+        given[5],
+        given[6],
+        given[7],
+        given[8],
+    )
+    (own, origin), is_root = (
+        workspace.target(frame, posted, part, first),
+        posted[workspace.SLOT] == 0,
+    )
     for side in range(is_root, 2):
         node, row = own // 2 * 2 + side, posted[workspace.CHILD] // 2 * 2 + side
         choice = ffi.result(frame, workspace.CHOICES, np.float32, 3)[part, row]
-        if _score(frame, node, origin, features[END_CELL, stop - 1] - origin, penalties) > choice[SCORE]:
+        if (
+            _score(frame, node, origin, features[END_CELL, stop - 1] - origin, penalties)
+            > choice[SCORE]
+        ):
             scores = sides[workspace.SCORES, 0, node]
             _keep_best(features, (first, stop, origin), sides, node, scores, allowed[row], choice)
     for channel in range(sides.shape[1] if is_root and first == 0 else 0):

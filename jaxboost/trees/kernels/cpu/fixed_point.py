@@ -117,5 +117,5 @@ def sum_by_leaf(frame: int) -> int:
                 rounded, unit = np.float32(total), scales[1, 2 * plane + lane]
                 sums[0, channel, node] = rounded * unit
                 sums[1, channel, node] = np.float32(total - np.int64(rounded)) * unit
-    team.dismiss()
+    team.dismiss(ffi.argument(frame, PAIRS, np.float32, 2).size)
     return 0

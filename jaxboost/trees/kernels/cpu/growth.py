@@ -5,12 +5,19 @@ from typing import Any
 import numpy as np
 
 from jaxboost.native import ffi, team
-from jaxboost.native.compiler import helper
+from jaxboost.native.compiler import Word, helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.cpu.choosing import SCORE, choose_by_scores, forget
 from jaxboost.trees.kernels.cpu.fixed_point import choose_scales
-from jaxboost.trees.kernels.cpu.histogram import UPDATES_PER_PART, build, clear, cost, finish_dense, is_mostly_rows
+from jaxboost.trees.kernels.cpu.histogram import (
+    UPDATES_PER_PART,
+    build,
+    clear,
+    cost,
+    finish_dense,
+    is_mostly_rows,
+)
 from jaxboost.trees.kernels.cpu.partition import partition
 from jaxboost.trees.kernels.cpu.workspace import ANY_SEAT, JOB_WORDS
 from jaxboost.trees.kernels.layout import CHILD_SLOT, LEFT, NODE, POSITION, SLOT
@@ -27,7 +34,11 @@ _LEVEL_WORDS = _IS_LEFT_OVER + MAX_TILE
 @helper
 def _post(job: int, span: np.ndarray, child: int, slots: Any, seat: int) -> None:
     posted = ffi.words(job, JOB_WORDS)
-    posted[workspace.START], posted[workspace.END], posted[workspace.CHILD] = span[0], span[1], child
+    posted[workspace.START], posted[workspace.END], posted[workspace.CHILD] = (
+        span[0],
+        span[1],
+        child,
+    )
     posted[workspace.SLOT], posted[workspace.CHILD_SLOT] = slots
     posted[workspace.SEAT] = seat
 
@@ -42,6 +53,8 @@ def _build_root(frame: int) -> None:
 
 @xla_kernel
 def open_root(frame: int) -> int:
+    ffi.prefer_huge_pages(ffi.result(frame, workspace.COUNTERS, np.int64, 3))
+    ffi.prefer_huge_pages(ffi.result(frame, workspace.PREFIXES, np.int64, 3))
     clear(frame)
     ffi.call(choose_scales(), frame)
     n_rows = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1).size
@@ -98,7 +111,7 @@ def _build_by_features(frame: int, job: int, part: int) -> int:
 
 
 @helper
-def _size(frame: int, row: int) -> int:
+def _size(frame: int, row: int) -> Word:
     node = ffi.argument(frame, workspace.REQUEST, np.int32, 2)[row, NODE]
     start, end = ffi.result(frame, workspace.SPANS, np.int32, 2)[node]
     return np.int64(end - start)
@@ -106,7 +119,7 @@ def _size(frame: int, row: int) -> int:
 
 @helper
 def _split_all(frame: int, n_nodes: int) -> None:
-    """Threads share out the features of small nodes, and else whole nodes, or a large one's rows."""
+    """Threads share out small nodes' features, or else whole nodes, or a large node's rows."""
     job, threads = ffi.stack_space(_LEVEL_WORDS), workspace.threads_for(frame, np.int64(ANY_SEAT))
     posted, n_rows, left_over = ffi.words(job, _LEVEL_WORDS), 0, 0
     for row in range(n_nodes):

@@ -49,7 +49,9 @@ def _slots(frame: int, posted: np.ndarray, part: int, first: int) -> Any:
 
 
 @helper
-def _finish_pass(frame: int, job: int, part: int, counters: np.ndarray, first: int, end: int) -> None:
+def _finish_pass(
+    frame: int, job: int, part: int, counters: np.ndarray, first: int, end: int
+) -> None:
     """If the kernels are to choose, they take few enough features at once to stay in cache."""
     posted, noted, chooses = ffi.words(job, JOB_WORDS), first, workspace.chooses(frame)
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
@@ -77,7 +79,9 @@ def _first_feature(features: np.ndarray, part: int, parts: int) -> int:
     goal = (features[END_CELL, high - 1] + _CELLS_PER_COLUMN * high) * part // parts
     while low < high:
         middle = (low + high) // 2
-        centre = (features[FIRST_CELL, middle] + features[END_CELL, middle] + _CELLS_PER_COLUMN) // 2
+        centre = (
+            features[FIRST_CELL, middle] + features[END_CELL, middle] + _CELLS_PER_COLUMN
+        ) // 2
         is_before = centre + _CELLS_PER_COLUMN * middle < goal
         low, high = (middle + 1, high) if is_before else (low, middle)
     return low
@@ -111,7 +115,9 @@ def finish_dense(frame: int, job: int, part: int) -> int:
 def _finish_sparse(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, JOB_WORDS)
     features = ffi.argument(frame, workspace.FEATURES, np.int32, 2)
-    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[max(posted[SEAT], 0) :][: posted[ROW_PARTS]]
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[max(posted[SEAT], 0) :][
+        : posted[ROW_PARTS]
+    ]
     start, end = team.share_of(counting.passes(features.shape[1]), part, posted[FEATURE_PARTS])
     own, word = part % posted[ROW_PARTS], counting.word_of_cell_zero(frame)
     for first in range(GROUP_SIZE * start, GROUP_SIZE * end, GROUP_SIZE):

@@ -31,5 +31,5 @@ def find_leaves(frame: int) -> int:
     n_rows = ffi.result(frame, 0, np.int32, 1).size
     parts = max(1, min(n_rows // ROWS_PER_PART, team.MAX_THREADS))
     team.run(_find_part(), frame, parts, parts)
-    team.dismiss()
+    team.dismiss(n_rows)
     return 0

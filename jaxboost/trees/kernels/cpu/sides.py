@@ -80,7 +80,10 @@ def finish(frame: int, slots: Any, counters: np.ndarray, noted: int, first: int,
     for channel in range(sides.shape[1]):
         lane = np.int64(channel >= len(counters))
         plane, unit = counters[channel - lane * len(counters)], _unit(frame, channel)
-        parent, is_last_of_plane = prefixes[slot, channel], channel + len(counters) >= sides.shape[1]
+        parent, is_last_of_plane = (
+            prefixes[slot, channel],
+            channel + len(counters) >= sides.shape[1],
+        )
         total = plane[COUNTER_PITCH * noted + 2 * MAX_BINS + lane]
         totals = total, parent[features[END_CELL, first] - 1] - total
         for feature in range(first, stop):
@@ -107,7 +110,9 @@ def finish(frame: int, slots: Any, counters: np.ndarray, noted: int, first: int,
                 if missing_cell:
                     left, sibling = left + missing, sibling + sibling_missing
                     _write_sides(sides, (channel, child, 1, cell - origin), left, totals[0], unit)
-                    _write_sides(sides, (channel, child ^ 1, 1, cell - origin), sibling, totals[1], unit)
+                    _write_sides(
+                        sides, (channel, child ^ 1, 1, cell - origin), sibling, totals[1], unit
+                    )
 
 
 @helper
@@ -233,4 +238,6 @@ def order_categories(frame: int, feature: int, row: int, slot: int, target: Any)
         for first in range(0, n_cells, _LANES):
             left = simd.running_sum(simd.load(in_order, first, _LANES)) + carried
             carried = simd.last(left)
-            _write_sides(sides, (channel, node, 0, start - origin + first), left, prefix[n_cells - 1], unit)
+            _write_sides(
+                sides, (channel, node, 0, start - origin + first), left, prefix[n_cells - 1], unit
+            )

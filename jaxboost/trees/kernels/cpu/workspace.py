@@ -42,7 +42,11 @@ def seat_of(posted: np.ndarray, part: int) -> int:
 @inlined
 def threads_for(frame: int, seat: int) -> int:
     """A thread that has a seat works alone, in that seat's buffers."""
-    return 1 if seat != ANY_SEAT else min(ffi.result(frame, COUNTERS, np.int64, 1).size, team.at_hand())
+    return (
+        1
+        if seat != ANY_SEAT
+        else min(ffi.result(frame, COUNTERS, np.int64, 1).size, team.at_hand())
+    )
 
 
 @inlined

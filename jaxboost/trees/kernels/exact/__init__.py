@@ -77,9 +77,7 @@ def open_root(
 
 
 def split_nodes(bins: Presorted, _: None, sides: Children, plan: Plan) -> tuple[None, Children]:
-    return None, Children(
-        sides.pairs, *in_place(rows.split_sorted, (sides.pairs, plan), sides[1:])
-    )
+    return None, Children(sides.pairs, *in_place(rows.split_sorted, (sides.pairs, plan), sides[1:]))
 
 
 def best_thresholds(

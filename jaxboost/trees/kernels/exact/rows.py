@@ -142,7 +142,8 @@ def _walk_part(frame: int, parts: int, part: int) -> int:
 
 @xla_kernel
 def walk_values(frame: int) -> int:
-    parts = max(1, min(ffi.result(frame, 0, np.int32, 1).size // ROWS_PER_PART, team.MAX_THREADS))
+    n_rows = ffi.result(frame, 0, np.int32, 1).size
+    parts = max(1, min(n_rows // ROWS_PER_PART, team.MAX_THREADS))
     team.run(_walk_part(), frame, parts, parts)
-    team.dismiss()
+    team.dismiss(n_rows)
     return 0
