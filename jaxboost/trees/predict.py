@@ -22,7 +22,7 @@ from jaxboost.native.compiler import helper, kernel
 from jaxboost.native.host import aligned_zeros, core_count, map_on_cores, read_only
 from jaxboost.trees.forest import Forest, members_of, packed_sets
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, ROUTE_COLUMNS, SET_WORDS
-from jaxboost.trees.kernels.traversal import route_block
+from jaxboost.trees.kernels.traversal import leaf_of, route_block
 
 _CELLS_PER_BATCH = 1 << 19
 _NODES_AT_ONCE = 1 << 13  # so many stay in cache while a batch passes through them
@@ -202,6 +202,14 @@ def add_leaves(
     n_rows: int,
 ) -> None:
     leaves, first = ffi.integers(ffi.stack_space(BLOCK), BLOCK), 0
+    output = first_tree * len(values) % len(margins)
+    if n_rows == 1:  # with nothing between them, the walks through many trees overlap
+        for root in starts[:-1]:
+            leaf = np.uint64(root + leaf_of(columns, np.int64(0), routes[root:]))
+            for index in range(len(values)):
+                margins[output, offset] += values[index, leaf]
+                output = output + 1 if output + 1 < len(margins) else 0
+        return
     while first < starts.size - 1:
         stop = first + 1
         while stop < starts.size - 1 and starts[stop + 1] - starts[first] <= _NODES_AT_ONCE:

@@ -145,15 +145,25 @@ def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count
             n_moving += np.uint64(routes[np.uint32(nodes[own]), LEFT] > 0)
 
 
+@inlined
+def leaf_of(columns: Any, row: int, routes: np.ndarray) -> Word:
+    node = np.int64(0)
+    while routes[np.uint64(node), LEFT]:
+        route = routes[np.uint64(node)]
+        node = route[LEFT] + side_of(bin_of(columns, route[FEATURE], row), route)
+    return node
+
+
 @helper
 def route_block(
     columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
 ) -> None:
     """Find the leaves of `count` rows from row `start`. Both arrays have room for a block."""
-    if count < _FEWEST_SWEPT_ROWS:
-        simd.store(leaves, 0, simd.splat(np.int32(0), _FEWEST_SWEPT_ROWS))
-    else:
+    if count >= _FEWEST_SWEPT_ROWS:
         for at in range(0, count, LANES):
             _sweep(columns, start + at, routes, leaves[at:])
-    if count < _FEWEST_SWEPT_ROWS or routes.shape[0] > _SWEPT_NODES - 1:
-        _walk(columns, start, routes, leaves, count)
+        if routes.shape[0] > _SWEPT_NODES - 1:
+            _walk(columns, start, routes, leaves, count)
+        return
+    for row in range(count):
+        leaves[row] = leaf_of(columns, start + row, routes)
