@@ -16,6 +16,7 @@ from jaxboost.trees.kernels import cpu
 from jaxboost.trees.kernels.portable import Portable
 from tests.support import (
     regression,
+    run_python,
     squared,
 )
 
@@ -75,3 +76,26 @@ def test_log1p_stand_in():
     x = np.concatenate([sizes, -sizes[sizes < 1], [0, -1, -2, np.inf, np.nan]]).astype(np.float32)
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(log1p(x), np.log1p(x.astype(np.float64)), rtol=3e-7)
+
+
+def test_a_cpu_without_wide_vectors_bins_and_predicts_alike(tmp_path):
+    code = """
+        import sys, numpy as np, jaxboost as jb
+        from tests.support import regression
+
+        X, y = regression(3000, missing=0.1)
+        margins = [jb.load(f"{sys.argv[1]}/{depth}").predict(X) for depth in (2, 5, 9)]
+        np.savez(f"{sys.argv[1]}/found", *margins, jb.Dataset(X, y).bins.columns.dense)
+    """
+    X, y = regression(3000, missing=0.1)
+    data = jb.Dataset(X, y)
+    models = {
+        depth: jb.train(squared, data, n_estimators=5, max_depth=depth) for depth in (2, 5, 9)
+    }
+    for depth, model in models.items():
+        model.save(tmp_path / str(depth))
+    run_python(code, tmp_path, NUMBA_CPU_NAME="generic")
+    expected = [*(model.predict(X) for model in models.values()), data.bins.columns.dense]
+    with np.load(tmp_path / "found.npz") as found:
+        for ours, theirs in zip(expected, found.values(), strict=True):
+            np.testing.assert_array_equal(ours, theirs)

@@ -83,6 +83,16 @@ def test_an_edited_custom_derivative_is_used():
     )
 
 
+def test_losses_with_equal_values_keep_their_own_derivatives():
+    def step(hold):
+        loss = lambda pred, y: (pred - y) * hold(pred - y)  # noqa: E731
+        options = {"update": "gradient", "base_score": 0, "n_estimators": 1, "reg_lambda": 0}
+        return jb.train(loss, constant(1), [1.0], **options).predict(constant(1))[0]
+
+    holds = (lambda miss: miss, jax.lax.stop_gradient, lambda miss: miss)
+    assert list(map(step, holds)) == pytest.approx([0.2, 0.1, 0.2])
+
+
 def test_history_matches_predictions_of_each_round():
     (X, y), (X_val, y_val) = regression(missing=0.1), regression(300, seed=1, missing=0.2)
     seen = []

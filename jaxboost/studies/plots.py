@@ -53,7 +53,7 @@ def _plot_differences(axis: Any, ablation: Any) -> None:
     axis.axvline(0, color="0.4", linewidth=0.8, zorder=0)
     axis.set_yticks(range(len(table)), list(map(as_text, table.index)))
     axis.set_ylim(len(table) - 0.4, -0.5)
-    axis.locator_params(axis="x", nbins=4)
+    axis.locator_params(axis="x", nbins=3, steps=[1, 2, 5, 10])
     tidy(axis, f"{ablation.metric} minus {ablation.baseline}'s, {100 * ablation.confidence:g}% CI")
 
 
