@@ -78,11 +78,13 @@ def column_cuts(
     has_missing = bool(np.isnan(column[-1]))
     if has_missing:
         column = column[: np.searchsorted(column, column[-1])]
-    starts = np.flatnonzero(column[1:] != column[:-1]) + 1
+    is_new = np.zeros(len(column), bool)
+    np.not_equal(column[1:], column[:-1], out=is_new[1:])
+    starts = np.flatnonzero(is_new)
     n_cuts = max_bin - 1 - (has_missing and max_bin == MAX_BINS)  # so that one page is enough
     if len(starts) > n_cuts:
         running = None if weight is None else np.cumsum(weight[: len(column)], dtype=np.float64)
-        weight_below = starts.astype(np.float64) if running is None else running[starts - 1]
+        weight_below = starts if running is None else running[starts - 1]
         total, chosen = (
             float(len(column) if running is None else running[-1]),
             np.empty(n_cuts, int),
