@@ -119,5 +119,6 @@ def run_chunk(
         return _Loop(loop.done + 1, carried, jax.tree.map(put, loop.records, record), left, best)
 
     empty = jax.tree.map(lambda like: jnp.zeros((capacity, *like.shape), like.dtype), shapes)
-    start = _Loop(jnp.int32(0), carried, empty, order.rounds_left, order.best)
+    done = method.kernels.zero_when_ready(carried[0].position.margins.size)
+    start = _Loop(done, carried, empty, order.rounds_left, order.best)
     return lax.while_loop(running, advance, start)[:3]

@@ -92,6 +92,9 @@ class Kernels(Protocol):
     def grows_together(self, bins: Bins, n_trees: int) -> bool:
         """Whether a round's trees are better grown under `vmap` than in turn."""
 
+    def zero_when_ready(self, n_margins: int) -> Int32[Array, ""]:
+        """Prepare memory for rounds. Counting them from the result makes them wait for that."""
+
     def open_root(
         self,
         bins: Bins,

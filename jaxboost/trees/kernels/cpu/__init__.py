@@ -17,6 +17,7 @@ from jaxboost.native.dispatch import in_place
 from jaxboost.native.team import thread_count
 from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves, workspace
 from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
+from jaxboost.trees.kernels.cpu.scratch import zero_when_ready
 from jaxboost.trees.kernels.layout import (
     Capacity,
     Channels,
@@ -28,6 +29,8 @@ from jaxboost.trees.kernels.layout import (
     Sides,
 )
 from jaxboost.trees.penalties import Penalties
+
+__all__ = ["zero_when_ready"]
 
 n_shards, cost_follows_plan = 1, True
 

@@ -55,8 +55,6 @@ def _build_root(frame: int) -> None:
 def open_root(frame: int) -> int:
     ffi.prefer_huge_pages(ffi.result(frame, workspace.COUNTERS, np.int64, 3))
     ffi.prefer_huge_pages(ffi.result(frame, workspace.PREFIXES, np.int64, 3))
-    ffi.prefer_huge_pages(ffi.result(frame, workspace.ROWS, np.uint32, 1))
-    ffi.prefer_huge_pages(ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1))
     clear(frame)
     ffi.call(choose_scales(), frame)
     n_rows = ffi.result(frame, workspace.SPARE_ROWS, np.uint32, 1).size

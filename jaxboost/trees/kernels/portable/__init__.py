@@ -120,6 +120,9 @@ class Portable:
     def grows_together(self, bins: Bins, n_trees: int) -> bool:
         return False
 
+    def zero_when_ready(self, n_margins: int) -> Int32[Array, ""]:
+        return jnp.int32(0)
+
     def open_root(
         self,
         bins: Bins,
