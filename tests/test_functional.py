@@ -143,3 +143,14 @@ def test_refusals():
     with pytest.raises(TypeError, match="binned"):
         F.predict(ensemble, days)
     np.testing.assert_allclose(F.predict(ensemble, F.binned(data, days)), data.y, atol=0.01)
+
+
+def test_vector_leaves_are_those_of_train():
+    data = jb.Dataset(regression()[0], regression()[0][:, :2])
+    params = {"n_estimators": 5, "multi_strategy": "multi_output_tree"}
+    objective = jb.objectives.squared_error(2)
+    found = F.predict(F.fit(F.prepare(objective, data, **params)), data.X)
+    np.testing.assert_allclose(
+        found, jb.train(objective, data, **params).predict(data.X), atol=1e-5
+    )
+    assert np.std(found - data.y) < 0.8 * np.std(data.y)

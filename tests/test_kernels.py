@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxboost as jb
+from jaxboost.boosting.compilation import run_compiled
 from jaxboost.objectives.wide_log1p import log1p
 from jaxboost.trees import kernels, sums
 from jaxboost.trees.kernels import cpu
@@ -99,3 +100,14 @@ def test_a_cpu_without_wide_vectors_bins_and_predicts_alike(tmp_path):
     with np.load(tmp_path / "found.npz") as found:
         for ours, theirs in zip(expected, found.values(), strict=True):
             np.testing.assert_array_equal(ours, theirs)
+
+
+def test_two_sums_that_share_a_factor_are_compiled_correctly():
+    def both(_, factor, first, second):
+        return (factor[:, None, None, None] * first).sum(0) + (
+            factor[:, None, None, None] * second
+        ).sum(0)
+
+    arguments = np.float32([2, 3]), *np.random.default_rng(0).random((2, 2, 4, 1, 1024), np.float32)
+    found = run_compiled(both, None, *arguments, size=1 << 16)
+    np.testing.assert_allclose(found, both(None, *arguments), rtol=1e-5)

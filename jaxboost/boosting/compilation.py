@@ -19,7 +19,7 @@ Options = tuple[tuple[str, int | str], ...]
 
 @functools.cache
 def _is_known(option: tuple[str, int | str]) -> bool:
-    """XLA's options come and go, and these only tune speed and memory."""
+    """XLA's options come and go, and one that has gone is left out."""
     try:
         jax.jit(lambda: (), compiler_options=dict([option])).lower().compile()
     except jax.errors.JaxRuntimeError:
@@ -38,6 +38,9 @@ def _cpu_options(n_margins: int, is_brief: bool) -> Options:
     elif n_margins > _MOST_ROOMY_MARGINS:
         options["xla_disable_hlo_passes"] = "while-loop-invariant-code-motion"
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
+    if jax.__version_info__ < (0, 12):
+        # There, this fusion can return garbage for two sums that share a broadcast factor.
+        options["xla_cpu_experimental_ynn_fusion_type"] = ""
     return tuple(filter(_is_known, options.items()))
 
 

@@ -15,7 +15,14 @@ from jaxtyping import Array, Bool, Float
 
 from jaxboost.trees import linalg
 from jaxboost.trees.kernels.layout import Ordering
-from jaxboost.trees.penalties import Penalties, PerOutput, if_enough_rows, leaf_score, leaf_step
+from jaxboost.trees.penalties import (
+    Penalties,
+    PerOutput,
+    has_curvature,
+    if_enough_rows,
+    leaf_score,
+    leaf_step,
+)
 
 # The channels are the gradients, then the curvatures (a matrix's upper triangle), then, if there
 # is a least row count, ones.
@@ -41,7 +48,9 @@ def _diagonal_score(G: PerOutput, H: PerOutput, penalties: Penalties) -> PerNode
     if len(G) == 1:
         return leaf_score(G, H, penalties, -jnp.inf)[0]
     # An output with too little curvature only sits this leaf out.
-    return (penalties.emphasis * leaf_score(G, H, penalties, 0)).sum(axis=0)
+    scores = penalties.emphasis * leaf_score(G, H, penalties, 0)
+    # JAX 0.10 miscompiles a bare sum of these products, and a user's `jit` lacks our remedy.
+    return jnp.where(has_curvature(H, penalties), scores, 0).sum(axis=0)
 
 
 def _regularised(H: linalg.Matrices, penalties: Penalties) -> linalg.Matrices:
