@@ -27,6 +27,7 @@ class Link(NamedTuple):
     function: RowFunction | None
     hyper: Mapping[str, np.ndarray]
     extras: Mapping[str, np.ndarray]  # no rows, but the shapes and types of those that it takes
+    probe: np.ndarray | None = None  # what a user's link gives for fixed inputs; files keep this
 
     @property
     def name(self) -> str | None:
@@ -36,11 +37,9 @@ class Link(NamedTuple):
         return _unpickled, (self.name or cloudpickle.dumps(self.function), *self[1:])
 
 
-def _unpickled(function: str | bytes, hyper: Any, extras: Any) -> Link:
+def _unpickled(function: str | bytes, *fields: Any) -> Link:
     is_named = isinstance(function, str)
-    return Link(
-        NAMED_LINKS[str(function)] if is_named else cloudpickle.loads(function), hyper, extras
-    )
+    return Link(NAMED_LINKS[str(function)] if is_named else cloudpickle.loads(function), *fields)
 
 
 def link_of(objective: Objective, rows: Rows) -> Link | None:
