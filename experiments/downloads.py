@@ -24,7 +24,7 @@ _UCI_FOLDERS = {
 }
 _ESL = "https://hastie.su.domains/ElemStatLearn/datasets"
 _HIGGS = (
-    "https://raw.githubusercontent.com/microsoft/LightGBM/master/examples/binary_classification"
+    "https://raw.githubusercontent.com/lightgbm-org/LightGBM/main/examples/binary_classification"
 )
 
 
