@@ -7,6 +7,8 @@ from typing import Any
 
 import jax
 
+from jaxboost.native import xla
+from jaxboost.native.host import available_cores, core_count
 from jaxboost.native.team import MOST_SERIAL_VALUES
 from jaxboost.trees.kernels import on_cpu
 
@@ -14,17 +16,7 @@ _CACHED_PROGRAMS = 64
 _MOST_HASTY_MARGINS = 1 << 11
 _MOST_ROOMY_MARGINS = 1 << 21
 
-Options = tuple[tuple[str, int | str], ...]
-
-
-@functools.cache
-def _is_known(option: tuple[str, int | str]) -> bool:
-    """XLA's options come and go, and one that has gone is left out."""
-    try:
-        jax.jit(lambda: (), compiler_options=dict([option])).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+Options = tuple[xla.Option, ...]
 
 
 def _cpu_options(n_margins: int, is_brief: bool) -> Options:
@@ -33,15 +25,16 @@ def _cpu_options(n_margins: int, is_brief: bool) -> Options:
     options: dict[str, int | str] = {"xla_cpu_prefer_vector_width": 512}
     if n_margins <= (MOST_SERIAL_VALUES if is_brief else _MOST_HASTY_MARGINS):
         options["xla_cpu_use_fusion_emitters"] = False  # compiles 30% sooner, and runs 5% slower
-    if n_margins <= MOST_SERIAL_VALUES:
-        options["xla_disable_hlo_passes"] = "cpu-parallel-task-assigner"
-    elif n_margins > _MOST_ROOMY_MARGINS:
-        options["xla_disable_hlo_passes"] = "while-loop-invariant-code-motion"
+    disabled_passes = []
+    # XLA splits a pass among all of its threads or none, so under a limit it must be none.
+    if n_margins <= MOST_SERIAL_VALUES or core_count() < available_cores():
+        disabled_passes.append("cpu-parallel-task-assigner")
+    if n_margins > _MOST_ROOMY_MARGINS:
+        disabled_passes.append("while-loop-invariant-code-motion")
         options["xla_cpu_scheduler_type"] = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-    if jax.__version_info__ < (0, 12):
-        # There, this fusion can return garbage for two sums that share a broadcast factor.
-        options["xla_cpu_experimental_ynn_fusion_type"] = ""
-    return tuple(filter(_is_known, options.items()))
+    if disabled_passes:
+        options["xla_disable_hlo_passes"] = ",".join(disabled_passes)
+    return tuple(filter(xla.is_known, (options | xla.PROTECTING_OPTIONS).items()))
 
 
 class _Jitted:

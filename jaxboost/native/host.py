@@ -1,9 +1,11 @@
 """Threads and memory for the kernels that run outside `jit`."""
 
+import contextlib
+import contextvars
 import functools
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
@@ -17,10 +19,34 @@ Result = TypeVar("Result")
 _ALIGNMENT = 64
 _LEAST_SHARED_WORK = 150_000  # in steps of about a nanosecond; waking a thread takes 50,000
 
+_thread_limit: contextvars.ContextVar[int | None] = contextvars.ContextVar("limit", default=None)
+
+
+def available_cores() -> int:
+    """The number of cores in this process's CPU affinity."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _omp_num_threads() -> int | None:
+    # OpenMP allows a list, with a number for each level of nesting.
+    outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(outermost) if outermost.isdecimal() else None
+
 
 def core_count() -> int:
-    """The number of cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores to use now: as `using_cores` says, or `OMP_NUM_THREADS`, or all."""
+    cores = available_cores()
+    return min(_thread_limit.get() or _omp_num_threads() or cores, cores)
+
+
+@contextlib.contextmanager
+def using_cores(count: int) -> Iterator[None]:
+    """Set the calling thread's `core_count` for a while."""
+    token = _thread_limit.set(count)
+    try:
+        yield
+    finally:
+        _thread_limit.reset(token)
 
 
 @functools.cache
@@ -48,7 +74,7 @@ def require_memory(n_bytes: float, what: str) -> None:
 @functools.cache
 def _helpers(process: int) -> ThreadPoolExecutor:
     """A forked child has none of its parent's threads, and so gets its own."""
-    return ThreadPoolExecutor(max(core_count() - 1, 1), "jaxboost")
+    return ThreadPoolExecutor(max(available_cores() - 1, 1), "jaxboost")
 
 
 def map_on_cores(

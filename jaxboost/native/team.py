@@ -7,8 +7,10 @@ jobs. There is one board: a fit that finds another using it does the parts itsel
 """
 
 import contextlib
+import numbers
 import os
 import platform
+import threading
 from collections.abc import Iterator
 from typing import Any
 
@@ -19,7 +21,7 @@ from numba.core import cgutils
 
 from jaxboost.native import ffi
 from jaxboost.native.compiler import helper
-from jaxboost.native.host import aligned_zeros, core_count
+from jaxboost.native.host import aligned_zeros, available_cores, core_count, using_cores
 from jaxboost.native.simd import instruction
 
 MAX_THREADS = 64
@@ -36,23 +38,56 @@ _LINGER_SPINS = 4096  # about 100 microseconds
 
 
 def thread_count() -> int:
-    return min(core_count(), MAX_THREADS)
+    """The threads that kernels make room for. It ignores limits, as programs outlive those."""
+    return min(available_cores(), MAX_THREADS)
 
 
 # A helper may turn up long after its job is over, so the board lives as long as the process.
 _memory = aligned_zeros((64,), np.int64)
-_memory[_THREADS] = thread_count()
+_memory[_THREADS] = min(core_count(), MAX_THREADS)
 _board = ffi.symbol("board", _memory.ctypes.data)
+
+_limits: list[int] = []  # one for each caller that is inside `_asking_for_at_most`
+_limits_lock = threading.Lock()
 
 
 @contextlib.contextmanager
-def shared_by(n_fits: int) -> Iterator[None]:
-    """Meanwhile, a job asks for no more than its share of the cores. No result depends on it."""
-    _memory[_THREADS] = max(thread_count() // n_fits, 1)
+def _asking_for_at_most(n_threads: int) -> Iterator[None]:
+    """Limit the threads of a job. Fits that run at once share the board, and so the least limit."""
+
+    def post() -> None:
+        _memory[_THREADS] = min(min(_limits, default=core_count()), MAX_THREADS)
+
+    with _limits_lock:
+        _limits.append(n_threads)
+        post()
     try:
         yield
     finally:
-        _memory[_THREADS] = thread_count()
+        with _limits_lock:
+            _limits.remove(n_threads)
+            post()
+
+
+def shared_by(n_fits: int) -> contextlib.AbstractContextManager[None]:
+    """Meanwhile, a job asks for no more than its share of the cores. No result depends on it."""
+    return _asking_for_at_most(max(core_count() // n_fits, 1))
+
+
+@contextlib.contextmanager
+def limit_threads(n_jobs: int | None) -> Iterator[None]:
+    """A context in which binning, training and prediction use at most `n_jobs` threads.
+
+    None, 0 and -1 set no limit beyond `OMP_NUM_THREADS` and the process's CPU affinity. As in
+    joblib, -2 leaves one of those cores free, and so on. No result depends on the limit.
+    """
+    if isinstance(n_jobs, bool) or not isinstance(n_jobs, numbers.Integral | None):
+        raise TypeError(f"n_jobs must be an integer, not {n_jobs!r}")
+    count = int(n_jobs or -1)
+    if count < 0:
+        count = max(core_count() + 1 + count, 1)
+    with _asking_for_at_most(min(count, available_cores())), using_cores(count):
+        yield
 
 
 @instruction(lambda address, word: types.int64)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxboost.native.xla import refuse_if_forked
 from jaxboost.objectives.library import classification, likelihoods, ranking, regression, survival
 from jaxboost.objectives.objective import Objective, RowFunction
 
@@ -74,6 +75,7 @@ def _outputs_for(name: str, y: np.ndarray) -> int:
 
 def resolve_objective(objective: Any, options: Mapping[str, Any], y: np.ndarray) -> Objective:
     """Apply those of `OBJECTIVE_OPTIONS` that are not None."""
+    refuse_if_forked()  # whatever takes an objective comes here before it first calls JAX
     given = {name: value for name, value in options.items() if value is not None}
     if isinstance(objective, str) and objective in _SIZED:
         objective = _SIZED[objective](given.get("n_outputs") or _outputs_for(objective, y))
