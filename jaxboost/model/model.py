@@ -20,8 +20,9 @@ from jaxboost.model import describe, linear, storage
 from jaxboost.model.contents import Contents, History
 from jaxboost.model.export import as_xgboost
 from jaxboost.model.in_jax import as_jax_function, margins_function
-from jaxboost.model.link import FrozenLink
+from jaxboost.model.link import FrozenLink, apply_in_numpy, needs_numpy, with_function
 from jaxboost.native.host import require_memory
+from jaxboost.native.xla import refuse_if_forked
 from jaxboost.objectives.objective import Objective
 from jaxboost.objectives.parameters import flatten, unflatten
 from jaxboost.trees import predict as routing
@@ -95,10 +96,10 @@ class Model:
         return self.loss_params_after(self._rounds(None)[1])
 
     def loss_params_after(self, n_rounds: int) -> Any:
-        return unflatten(
-            self.contents.params_template,
-            self.contents.params[self._rounds((0, n_rounds))[1]].copy(),
-        )
+        """The loss's own parameters after so many rounds."""
+        if not 0 <= n_rounds <= self.n_rounds:
+            raise ValueError(f"n_rounds must be from 0 to {self.n_rounds}, not {n_rounds}")
+        return unflatten(self.contents.params_template, self.contents.params[n_rounds].copy())
 
     def __repr__(self) -> str:
         schema, link, rounds = self.contents.schema, self.contents.link, self._rounds(None)[1]
@@ -239,6 +240,7 @@ class Model:
 
     def as_jax(self, *, output_margin: bool = False) -> Callable[..., Array]:
         """`predict(X, extras=None, base_margin=None)` for use inside `jit`; see `encode` for X."""
+        refuse_if_forked()
         link = None if output_margin else self._frozen_link()
         return as_jax_function(self.contents, self._rounds(None)[1], link)
 
@@ -264,6 +266,7 @@ class Model:
         if self._is_linear:
             return margins + linear.shifts(self.contents.weights[first:stop].sum(axis=0), features)
         if isinstance(features, jax.Array) and first == 0 < stop and margins.dtype == np.float32:
+            refuse_if_forked()
             # Only the margins leave the device. The features have been through `missing` already.
             plain = self.contents._replace(schema=Schema(features.shape[1]))
             return np.array(margins_function(plain, stop, features.dtype)(features, margins))
@@ -288,10 +291,15 @@ class Model:
     def _shown(
         self, margins: HostMargins, as_margins: bool, extras: Any, n_rounds: int
     ) -> np.ndarray:
-        if not as_margins and (link := self._frozen_link()):
-            with jax.enable_x64(margins.dtype == np.float64):
-                return link(margins, extras, self.contents.params[n_rounds])
-        return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
+        link, params = self.contents.link, self.contents.params[n_rounds]
+        if as_margins or link is None:
+            return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
+        if needs_numpy(link):
+            return apply_in_numpy(link, margins, self.contents.params_template, params)
+        frozen = self._frozen_link()
+        assert frozen is not None
+        with jax.enable_x64(margins.dtype == np.float64):
+            return frozen(margins, extras, params)
 
     def _frozen_link(self) -> FrozenLink | None:
         known, dtype = self.contents, self.intercept.dtype
@@ -320,6 +328,12 @@ class Model:
         if iteration_range is None:
             return 0, self.n_rounds if self.best_iteration is None else self.best_iteration + 1
         first, stop = iteration_range
+        if stop == 0 < self.n_rounds:
+            raise ValueError(
+                f"iteration_range={iteration_range} is ambiguous: it holds no rounds, but XGBoost "
+                "takes an end of 0 for the last. Leave it out, or give the end; with no rounds, "
+                "the margin is model.intercept"
+            )
         if not 0 <= first <= stop <= self.n_rounds:
             raise ValueError(
                 f"iteration_range must lie within (0, {self.n_rounds}), not {iteration_range}"
@@ -338,6 +352,9 @@ def load(path: str | os.PathLike[str], objective: Objective | None = None) -> Mo
         path: The file.
         objective: Supplies the inverse link, if that is your own function, and the classes of
             the containers in `params`.
+
+    Raises:
+        ValueError: If the objective's inverse link is not the one that the model was trained with.
     """
     contents = storage.read(path)
     if not isinstance(objective, Objective):
@@ -351,5 +368,10 @@ def load(path: str | os.PathLike[str], objective: Objective | None = None) -> Mo
             raise ValueError(
                 "the objective has an inverse_link, but the model was trained without one"
             )
-        contents = contents._replace(link=contents.link._replace(function=objective.inverse_link))
+        n_outputs, dtype = len(contents.intercept), contents.intercept.dtype
+        with jax.enable_x64(dtype == np.float64):
+            link = with_function(
+                contents.link, objective.inverse_link, contents.params_template, n_outputs, dtype
+            )
+        contents = contents._replace(link=link)
     return Model(contents)

@@ -5,7 +5,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
+from scipy import special
 
 
 def is_positive(margin: Float[Array, ""]) -> Int[Array, ""]:
@@ -43,6 +45,30 @@ NAMED_LINKS: dict[str, Callable[..., Any]] = {
     "softmax": jax.nn.softmax,
     "softplus": jax.nn.softplus,
     "sort": jnp.sort,
+}
+
+
+def _ordinal_probabilities_in_numpy(
+    margins: Float[np.ndarray, " rows"], params: dict[str, np.ndarray]
+) -> Float[np.ndarray, "rows classes"]:
+    cuts = np.insert(np.cumsum(np.exp(params["log_gaps"])), 0, 0)
+    below = special.expit(cuts - margins[:, None])
+    return np.diff(below, prepend=0, append=1).astype(margins.dtype)
+
+
+# The same links for all rows at once, for a forked process, in which JAX cannot run.
+LINKS_IN_NUMPY: dict[str, Callable[..., np.ndarray]] = {
+    "argmax": lambda margins: margins.argmax(axis=1).astype(f"i{margins.itemsize}"),
+    "exp": lambda margins: np.exp(margins),
+    "expm1": lambda margins: np.expm1(margins),
+    "half_logit_probability": lambda margins: special.expit(2 * margins),
+    "is_positive": lambda margins: (margins > 0).astype(np.int32),
+    "location_and_scale": lambda margins: np.c_[margins[:, 0], np.exp(margins[:, 1])],
+    "ordinal_probabilities": _ordinal_probabilities_in_numpy,
+    "sigmoid": lambda margins: special.expit(margins),
+    "softmax": lambda margins: special.softmax(margins, axis=1),
+    "softplus": lambda margins: np.logaddexp(margins, 0),
+    "sort": lambda margins: np.sort(margins, axis=1),
 }
 
 
