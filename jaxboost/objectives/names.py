@@ -2,7 +2,8 @@
 
 import dataclasses
 import difflib
-from collections.abc import Callable, Collection, Mapping
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,7 +14,8 @@ from jaxboost.native.xla import refuse_if_forked
 from jaxboost.objectives.library import classification, likelihoods, ranking, regression, survival
 from jaxboost.objectives.objective import Objective, RowFunction
 
-_MAX_INFERRED_CLASSES = 10_000
+# Finding the intercept and the curvature takes a pass over all outputs for each output.
+MAX_OUTPUTS = 10_000
 
 
 def _logistic(n_outputs: int) -> Objective:
@@ -27,6 +29,17 @@ def _doubled_softmax(link: RowFunction) -> Callable[[int], Objective]:
     return lambda n_classes: dataclasses.replace(
         classification.softmax(n_classes), curvature=curvature, inverse_link=link
     )
+
+
+def _halved_expectile(alpha: float | Sequence[float] = 0.5) -> Objective:
+    """XGBoost's has half the derivatives, as its squared error has, for each level."""
+    objective = regression.expectile(alpha)
+
+    @functools.wraps(objective.loss)
+    def loss(pred: jax.Array, y: jax.Array, alpha: jax.Array) -> jax.Array:
+        return 0.5 * objective.loss(pred, y, alpha)
+
+    return dataclasses.replace(objective, loss=loss)
 
 
 # These take the number of outputs.
@@ -44,6 +57,7 @@ _UNSIZED: dict[str, tuple[Callable[..., Objective], dict[str, str]]] = {
     "reg:squaredlogerror": (regression.squared_log_error, {}),
     "reg:pseudohubererror": (regression.pseudo_huber, {"huber_slope": "delta"}),
     "reg:quantileerror": (regression.quantile, {"quantile_alpha": "alpha"}),
+    "reg:expectileerror": (_halved_expectile, {"expectile_alpha": "alpha"}),
     "reg:gamma": (likelihoods.gamma, {}),
     "reg:tweedie": (likelihoods.tweedie, {"tweedie_variance_power": "power"}),
     "count:poisson": (likelihoods.poisson, {}),
@@ -68,14 +82,30 @@ def suggestion(name: str, known: Collection[str]) -> str:
 def _outputs_for(name: str, y: np.ndarray) -> int:
     if not name.startswith("multi:"):
         return 1 if y.ndim == 1 else y.shape[1]
-    if np.nanmax(y) >= _MAX_INFERRED_CLASSES:
+    if np.nanmax(y) >= MAX_OUTPUTS:
         raise ValueError(f"{name} needs labels 0, 1, 2 and so on, but one is {np.nanmax(y)}")
     return max(int(np.nanmax(y)) + 1, 2)
 
 
+def is_from_library(objective: Objective) -> bool:
+    """Whether the loss is one of `jaxboost.objectives`."""
+    module = getattr(objective.loss, "__module__", None) or ""
+    return module.startswith("jaxboost.objectives.library.")
+
+
 def resolve_objective(objective: Any, options: Mapping[str, Any], y: np.ndarray) -> Objective:
-    """Apply those of `OBJECTIVE_OPTIONS` that are not None."""
+    """An `Objective`, with those of `OBJECTIVE_OPTIONS` applied that are not None."""
     refuse_if_forked()  # whatever takes an objective comes here before it first calls JAX
+    resolved = _with_options(objective, options, y)
+    if resolved.n_outputs > MAX_OUTPUTS:
+        raise ValueError(
+            f"n_outputs is {resolved.n_outputs:,}, but can be at most {MAX_OUTPUTS:,}: each "
+            "output needs its own margins and derivatives for every row"
+        )
+    return resolved
+
+
+def _with_options(objective: Any, options: Mapping[str, Any], y: np.ndarray) -> Objective:
     given = {name: value for name, value in options.items() if value is not None}
     if isinstance(objective, str) and objective in _SIZED:
         objective = _SIZED[objective](given.get("n_outputs") or _outputs_for(objective, y))

@@ -1,4 +1,10 @@
-"""Losses for the order of the rows within each group. Labels are grades of relevance."""
+"""Losses for the order of the rows within each group. Labels are grades of relevance.
+
+A group weighs the mean of its rows' weights. Within it, a pair weighs the product of its two rows'
+weights, each relative to that mean.
+"""
+
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +16,34 @@ from jaxboost.objectives.objective import Objective
 Scalar = Float[Array, ""]
 PerRow = Real[Array, " rows"]
 Mask = Bool[Array, " rows"]
+Pairs = Float[Array, "better worse"]
 
 
-def _misorder(pred: PerRow, y: PerRow, mask: Mask) -> Float[Array, "better worse"]:
+def _misorder(pred: PerRow, y: PerRow, mask: Mask) -> Pairs:
     """The log loss of each pair that has a right order."""
     is_pair = (y[:, None] > y[None]) & mask[:, None] & mask[None]
     return jnp.where(is_pair, jax.nn.softplus(pred[None] - pred[:, None]), 0)
 
 
+def _weighted(
+    group_loss: Callable[[Pairs], Scalar], misorder: Pairs, mask: Mask, weight: PerRow | int
+) -> Scalar:
+    """A function of the pairs' losses, with the weights of the pairs and of the group applied."""
+    if jnp.ndim(weight) == 0:  # the data has none
+        return group_loss(misorder)
+    group_weight = jnp.where(mask, weight, 0).sum() / mask.sum()
+    relative = weight / group_weight
+    return group_weight * group_loss(relative[:, None] * relative[None] * misorder)
+
+
 def pairwise() -> Objective:
     """RankNet: the log loss of every pair with different labels, per row of the group."""
 
-    def loss(pred: PerRow, y: PerRow, mask: Mask) -> Scalar:
-        return _misorder(pred, y, mask).sum() / mask.sum()
+    def loss(pred: PerRow, y: PerRow, mask: Mask, sample_weight: PerRow | int = 1) -> Scalar:
+        def per_row(misorder: Pairs) -> Scalar:
+            return misorder.sum() / mask.sum()
+
+        return _weighted(per_row, _misorder(pred, y, mask), mask, sample_weight)
 
     return Objective(loss, coupling="group", metrics="ndcg")
 
@@ -33,11 +54,15 @@ def ndcg() -> Objective:
     Each row's discount is taken at a soft rank, which grows with the log loss of its pairs.
     """
 
-    def loss(pred: PerRow, y: PerRow, mask: Mask) -> Scalar:
+    def loss(pred: PerRow, y: PerRow, mask: Mask, sample_weight: PerRow | int = 1) -> Scalar:
         gain = jnp.where(mask, 2.0**y - 1, 0)
         ideal = jnp.sum(-jnp.sort(-gain) / jnp.log2(jnp.arange(len(y)) + 2.0))
         at_stake = (gain[:, None] - gain[None]) / jnp.where(ideal > 0, ideal, 1)
-        return jnp.log1p(jnp.sum(at_stake * _misorder(pred, y, mask)))
+
+        def shortfall(misorder: Pairs) -> Scalar:
+            return jnp.log1p(jnp.sum(at_stake * misorder))
+
+        return _weighted(shortfall, _misorder(pred, y, mask), mask, sample_weight)
 
     valid = labels("grades from 0 to 31", lambda y: (y >= 0) & (y < 32))
     return Objective(loss, coupling="group", metrics="ndcg", check_labels=valid)

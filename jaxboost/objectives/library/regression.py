@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.objectives.library.checks import between, labels
-from jaxboost.objectives.objective import Objective
+from jaxboost.objectives.objective import Objective, RowFunction
 
 Scalar = Float[Array, ""]
 Outputs = Float[Array, "*outputs"]
@@ -79,28 +79,37 @@ def squared_log_error() -> Objective:
     return Objective(loss, inverse_link=jnp.expm1, metrics="rmsle", check_labels=valid)
 
 
-def quantile(alpha: float | Sequence[float] = 0.5) -> Objective:
-    """The pinball loss. Several ascending levels give an output each, sorted so that none cross."""
+def _at_levels(loss: RowFunction, alpha: float | Sequence[float]) -> Objective:
+    """An objective with an output for each level, sorted so that no two predictions cross."""
     levels = np.squeeze(alpha)
     if levels.ndim > 1 or (np.diff(levels.ravel()) <= 0).any():
         raise ValueError(f"alpha must be a number or ascending numbers, not {alpha!r}")
-
-    def loss(pred: Outputs, y: Scalar, alpha: Outputs) -> Scalar:
-        return jnp.mean(jnp.where(y > pred, alpha, alpha - 1) * (y - pred))
-
     link = jnp.sort if levels.ndim else None
     return Objective(
         loss, n_outputs=levels.size, inverse_link=link, hyper=between("alpha", levels, 0, 1)
     )
 
 
-def expectile(alpha: float = 0.5) -> Objective:
-    """The squared residual, weighted by `alpha` where the label is above and `1 - alpha` below."""
+def quantile(alpha: float | Sequence[float] = 0.5) -> Objective:
+    """The pinball loss. Several ascending levels give an output each, sorted so that none cross."""
 
-    def loss(pred: Scalar, y: Scalar, alpha: Scalar) -> Scalar:
-        return jnp.where(y > pred, alpha, 1 - alpha) * (pred - y) ** 2
+    def loss(pred: Outputs, y: Scalar, alpha: Outputs) -> Scalar:
+        return jnp.mean(jnp.where(y > pred, alpha, alpha - 1) * (y - pred))
 
-    return Objective(loss, hyper=between("alpha", alpha, 0, 1))
+    return _at_levels(loss, alpha)
+
+
+def expectile(alpha: float | Sequence[float] = 0.5) -> Objective:
+    """The squared residual, weighted by `alpha` where the label is above and `1 - alpha` below.
+
+    Several ascending levels give an output each, sorted so that none cross.
+    """
+
+    def loss(pred: Outputs, y: Scalar, alpha: Outputs) -> Scalar:
+        by_level = jnp.where(y > pred, alpha, 1 - alpha) * (pred - y) ** 2
+        return by_level.sum() if by_level.ndim else by_level
+
+    return _at_levels(loss, alpha)
 
 
 def cauchy(scale: float = 1.0) -> Objective:

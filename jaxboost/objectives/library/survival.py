@@ -1,6 +1,7 @@
 """Losses for times that may be censored."""
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,22 +16,51 @@ Scalar = Float[Array, ""]
 PerRow = Real[Array, " rows"]
 
 
+def times_and_events(y: Any, event: Any) -> tuple[Any, Any]:
+    """Split labels in any form that `cox` takes, whether the arrays are NumPy's or JAX's.
+
+    The times may still have signs, and the events are above 0 where there was one.
+    """
+    if y.ndim == 1:
+        return y, y if event is None else event
+    if event is not None:
+        raise ValueError("the labels have a column of events, so there can be no extra `event` too")
+    return y[:, 0], y[:, 1]
+
+
+def _are_cox_labels(y: np.ndarray) -> np.ndarray:
+    """times, or a time of at least 0 and then an event of 0 or 1 in each row"""
+    if y.shape[1:] != (2,):
+        return np.full(len(y), y.ndim == 1)
+    return np.isfinite(y[:, 0]) & (y[:, 0] >= 0) & np.isin(y[:, 1], (0, 1))
+
+
 def cox() -> Objective:
     """Cox's partial likelihood, with Breslow's rule for ties. Predictions are hazard ratios.
 
-    Labels are times. A negative one is censored, as in XGBoost, unless an extra called `event`
-    says which rows had the event.
+    Labels are two columns: the time, and 1 for an event or 0 for censoring. They may also be times
+    alone. A negative one is then censored, as in XGBoost, unless an extra called `event` says which
+    rows had the event. A weight of 2 is the same as two copies of a row, in the risk sets too.
     """
 
-    def loss(pred: PerRow, y: PerRow, sample_weight: PerRow, event: PerRow | None = None) -> Scalar:
+    def loss(
+        pred: PerRow, y: Real[Array, "rows *label"], sample_weight: PerRow, event: Any = None
+    ) -> Scalar:
+        y, event = times_and_events(y, event)
         order = jnp.argsort(-jnp.abs(y))
         time, pred = jnp.abs(y)[order], (pred - jax.lax.stop_gradient(pred.max()))[order]
-        events = (sample_weight * (y > 0 if event is None else event > 0))[order]
+        events = (sample_weight * (event > 0))[order]
         last_of_tie = jnp.searchsorted(-time, -time, side="right") - 1
         at_risk = jnp.cumsum(sample_weight[order] * jnp.exp(pred))[last_of_tie]
         return jnp.sum(events * (jnp.log(jnp.maximum(at_risk, 1e-18)) - pred))
 
-    return Objective(loss, inverse_link=jnp.exp, coupling="all", metrics="concordance")
+    return Objective(
+        loss,
+        inverse_link=jnp.exp,
+        coupling="all",
+        metrics="concordance",
+        check_labels=_are_cox_labels,
+    )
 
 
 def _extreme_log_cdf(z: Scalar) -> Scalar:
