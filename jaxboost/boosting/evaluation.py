@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxboost.boosting.metrics import Metric
+from jaxboost.boosting.metrics import Metric, suited_to
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.row_means import RowMean
 from jaxboost.data.arrays import for_device
 from jaxboost.data.targets import Targets
-from jaxboost.model.link import FrozenLink, apply_link
+from jaxboost.model.link import FrozenLink, Link, apply_link
 from jaxboost.objectives.expansion import as_prediction
 from jaxboost.objectives.objective import GROUP, SAMPLE_WEIGHT, Objective
 from jaxboost.objectives.parameters import with_params
@@ -43,7 +43,16 @@ class DeviceMetrics:
         return scores
 
 
+def _for_scoring(link: FrozenLink | None) -> FrozenLink | None:
+    """Where a model predicts the likeliest class, its metrics see the probabilities of all."""
+    if link is None or link.link.name != "argmax":
+        return link
+    softmax = Link(jax.nn.softmax, hyper={}, extras={})
+    return FrozenLink(softmax, link.params_template, link.n_outputs, link.dtype)
+
+
 def device_metrics(metrics: Mapping[str, Metric], link: FrozenLink | None) -> DeviceMetrics:
+    link = _for_scoring(link)
     means = tuple((name, own.fn) for name, own in metrics.items() if isinstance(own.fn, RowMean))
     return DeviceMetrics(means, link.row if link and means else None)
 
@@ -73,6 +82,7 @@ class Scorer:
         metrics: Mapping[str, Metric],
         link: FrozenLink | None,
     ) -> None:
+        metrics, link = suited_to(objective, metrics), _for_scoring(link)
         for key, metric in metrics.items():
             if data.sample_weight is not None and not metric.names_taken([SAMPLE_WEIGHT]):
                 raise ValueError(

@@ -5,7 +5,8 @@ from collections.abc import Callable
 import numpy as np
 from jaxtyping import Float, Int64, Real
 
-from jaxboost.boosting.row_means import as_classes, as_shares
+from jaxboost.boosting.row_means import as_classes, as_shares, refuse_classes
+from jaxboost.objectives.library.survival import times_and_events
 
 Predictions = Float[np.ndarray, "rows *entry"]
 Labels = Real[np.ndarray, "rows *label"]
@@ -23,6 +24,7 @@ def _area(
 
     Several classes or labels are each scored against the rest, and averaged.
     """
+    refuse_classes(name, pred)
     if pred.ndim > 1:
         columns = (
             y.T
@@ -65,39 +67,6 @@ def aucpr(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
     return _area("aucpr", area, pred, y, sample_weight)
 
 
-def ndcg(
-    pred: Predictions,
-    y: Labels,
-    group: np.ndarray | None = None,
-    sample_weight: Weights = None,
-    *,
-    at: float = np.inf,
-) -> float:
-    """The mean over groups, each weighing the mean of its rows, with gains 2**y - 1.
-
-    Tied rows share their discounts, and a group with nothing relevant scores 1.
-    """
-    if group is None:
-        raise ValueError("ndcg needs data with group=")
-    _, group, sizes = np.unique(group, return_inverse=True, return_counts=True)
-    gain, owner = 2.0 ** y.astype(np.float64) - 1, np.repeat(np.arange(len(sizes)), sizes)
-    rank = np.arange(len(y)) - (np.cumsum(sizes) - sizes)[owner]
-    discount = np.where(rank < at, 1 / np.log2(rank + 2), 0)
-    order = np.lexsort((-pred, group))
-    tie = np.cumsum((rank == 0) | (pred[order] != np.roll(pred[order], 1))) - 1
-    shared = (np.bincount(tie, discount) / np.bincount(tie))[tie]
-    found, ideal = (
-        np.bincount(owner, gain[order] * shared),
-        np.bincount(owner, gain[np.lexsort((-gain, group))] * discount),
-    )
-    weight = None if sample_weight is None else np.bincount(group, sample_weight) / sizes
-    return float(
-        np.average(
-            np.divide(found, ideal, out=np.ones_like(ideal), where=ideal > 0), weights=weight
-        )
-    )
-
-
 def _earlier_weight(
     keys: Int64[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
 ) -> Float[np.ndarray, " rows"]:
@@ -113,12 +82,11 @@ def concordance(
     pred: Predictions, y: Labels, sample_weight: Weights = None, event: np.ndarray | None = None
 ) -> float:
     """Harrell's C for risks, with labels as for `objectives.cox`."""
-    happened = y > 0 if event is None else event > 0
+    times, events = times_and_events(y, event)
+    happened = events > 0
     # In this order, an event is comparable with exactly the rows whose moment comes before its own.
-    moment = np.unique(
-        2 * np.unique(-np.abs(y.astype(np.float64)), return_inverse=True)[1] + happened,
-        return_inverse=True,
-    )[1]
+    latest_first = np.unique(-np.abs(times.astype(np.float64)), return_inverse=True)[1]
+    moment = np.unique(2 * latest_first + happened, return_inverse=True)[1]
     risk = np.unique(pred, return_inverse=True)[1]
     order = np.lexsort((-risk, moment))
     moment, risk = moment[order], risk[order]
@@ -129,6 +97,6 @@ def concordance(
         lower += is_high * _earlier_weight(risk >> (bit + 1), weight * (1 - is_high))
     tied = _earlier_weight(risk, weight) - _earlier_weight(moment * len(y) + risk, weight)
     comparable = np.cumsum(weight) - weight - _earlier_weight(moment, weight)
-    events = weight * happened[order]
-    pairs = np.sum(events * comparable)
-    return float(np.sum(events * (lower + tied / 2)) / pairs) if pairs else np.nan
+    event_weight = weight * happened[order]
+    pairs = np.sum(event_weight * comparable)
+    return float(np.sum(event_weight * (lower + tied / 2)) / pairs) if pairs else np.nan
