@@ -10,6 +10,7 @@ from jaxboost.boosting.parts import Sums
 from jaxboost.boosting.train import train
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model, load
+from jaxboost.native.team import limit_threads
 from jaxboost.objectives.derivatives import derivatives
 from jaxboost.objectives.objective import Objective
 from jaxboost.studies.ablate import ablate
@@ -37,6 +38,7 @@ __all__ = [
     "check",
     "derivatives",
     "functional",
+    "limit_threads",
     "load",
     "objectives",
     "sweep",

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxboost.data import tables
 from jaxboost.data.dataset import Dataset
+from jaxboost.data.targets import Targets
 from jaxboost.objectives.objective import Objective
 
 TRAIN, UPDATE = "train", "update"  # keys of the history
@@ -27,15 +29,37 @@ def training_set(X: Any, y: Any, options: Mapping[str, Any]) -> Dataset:
     return X
 
 
-def evaluation_sets(eval_set: Any, data: Dataset) -> dict[str, Dataset]:
-    """The sets by name, with their columns in the order of the training set's."""
+class EvaluationRows(NamedTuple):
+    """An evaluation set that is still to be read like the training set."""
+
+    X: Any
+    y: Any
+    sample_weight: Any = None
+    extras: Any = None
+    base_margin: Any = None
+
+
+def by_name(eval_set: Any) -> dict[str, Any]:
+    """One evaluation set, or a list or dict of them, under their names in the history."""
     if eval_set is None:
         return {}
     if isinstance(eval_set, list) and all(isinstance(item, tuple | Dataset) for item in eval_set):
-        eval_set = {f"validation_{index}": item for index, item in enumerate(eval_set)}
-    named = eval_set if isinstance(eval_set, Mapping) else {"validation": eval_set}
+        return {f"validation_{index}": item for index, item in enumerate(eval_set)}
+    return dict(eval_set) if isinstance(eval_set, Mapping) else {"validation": eval_set}
+
+
+def as_evaluation_rows(given: Any) -> EvaluationRows:
+    if isinstance(given, EvaluationRows):
+        return given
+    if not isinstance(given, tuple | list) or len(given) not in (2, 3):
+        raise TypeError("expected a pair (X, y), a triple (X, y, sample_weight) or a Dataset")
+    return EvaluationRows(*given)
+
+
+def evaluation_sets(eval_set: Any, data: Dataset) -> dict[str, Dataset]:
+    """The sets by name, with their columns in the order of the training set's."""
     sets = {}
-    for name, given in named.items():
+    for name, given in by_name(eval_set).items():
         try:
             own = sets[str(name)] = _evaluation_set(given, data)
             if name == UPDATE or (
@@ -49,9 +73,16 @@ def evaluation_sets(eval_set: Any, data: Dataset) -> dict[str, Dataset]:
 
 def _evaluation_set(given: Any, data: Dataset) -> Dataset:
     if not isinstance(given, Dataset):
-        if not isinstance(given, tuple | list) or len(given) != 2:
-            raise TypeError("expected a pair (X, y) or a Dataset")
-        given = data.alike(*given)
+        rows = as_evaluation_rows(given)
+        features = tables.read_like(rows.X, data.schema)
+        targets = Targets(
+            rows.y,
+            len(features),
+            sample_weight=rows.sample_weight,
+            extras=rows.extras,
+            base_margin=rows.base_margin,
+        )
+        given = Dataset.of_parts(features, data.schema, targets, data.max_bin)
     for name in ("base_margin", "group"):
         if getattr(data, name) is not None and getattr(given, name) is None:
             raise ValueError(f"training has a {name}, so pass a Dataset with one")

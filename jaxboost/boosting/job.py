@@ -8,13 +8,15 @@ import numpy as np
 
 from jaxboost.boosting import inputs
 from jaxboost.boosting.inputs import DATASET_OPTIONS, ROW_DATA, TRAIN
-from jaxboost.boosting.metrics import Metric, resolve_metrics
+from jaxboost.boosting.metrics import Metric, refuse_pooled_queries, resolve_metrics
+from jaxboost.boosting.origin import inherited_link
 from jaxboost.boosting.params import Params, parse_params
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.processes import SpreadDataset, gathered
 from jaxboost.data.schema import with_new_categories
 from jaxboost.model.model import Model
 from jaxboost.objectives.bound import precision_for
+from jaxboost.objectives.links import ordinal_probabilities
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
 from jaxboost.objectives.objective import GROUP, PARAMS, Objective
 from jaxboost.objectives.screening import check_keywords
@@ -29,6 +31,7 @@ _TRAIN_ARGUMENTS = (
     "checkpoint",
     "checkpoint_seconds",
     "mesh",
+    "n_jobs",
 )
 
 
@@ -59,6 +62,17 @@ def names_taken_by(metrics: Collection[Metric], objective: Objective, data: Data
     return {name for metric in metrics for name in metric.names_taken(offered)}
 
 
+def _check_scale_pos_weight(objective: Objective, params: Params, data: Dataset) -> None:
+    has_classes = objective.n_outputs > 1 and data.y.ndim == 1
+    if objective.inverse_link is ordinal_probabilities:
+        has_classes = bool((data.y[data.counted] > 1).any())
+    if has_classes and params.scale_pos_weight != 1:
+        raise ValueError(
+            "scale_pos_weight is for two classes and one output; with more, none is the positive "
+            "one. Use sample_weight, or the classifier's class_weight"
+        )
+
+
 def make_job(
     objective: Objective,
     params: Params,
@@ -68,6 +82,7 @@ def make_job(
     init_model: Model | None = None,
     taken_elsewhere: Collection[str] = (),
 ) -> Job:
+    _check_scale_pos_weight(objective, params, data)
     dtype = precision_for(data)
     if init_model is not None:
         if not isinstance(init_model, Model):
@@ -81,6 +96,10 @@ def make_job(
     metrics = objective.metrics if metrics is None and eval_sets else metrics
     named, watched = resolve_metrics(metrics, params.early_stopping_metric)
     taken = names_taken_by(named.values(), objective, data) | params.names_taken(data.extras)
+    if link := inherited_link(objective, init_model):
+        taken |= {*link.extras, *link.hyper}
+    if GROUP not in taken_elsewhere and data.group is not None:
+        refuse_pooled_queries(named)
     check_keywords(objective, data, {*taken, *taken_elsewhere})
     if params.early_stopping_rounds is not None and not eval_sets:
         raise ValueError("early_stopping_rounds needs an eval_set")

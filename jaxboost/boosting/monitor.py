@@ -34,6 +34,11 @@ class EarlyStopping:
         """How many more rounds are sure to be run."""
         return self.patience - self.rounds_since_best
 
+    def begin_after(self, round_: int, score: float) -> None:
+        """Take the last round of a model that is continued for the best so far."""
+        self.observe(round_, [score])
+        self.rounds_since_best = 0  # even if that score is NaN
+
     def observe(self, first_round: int, scores: Iterable[float]) -> None:
         for round_, score in enumerate(scores, first_round):
             signed = -score if self.maximize else score

@@ -15,9 +15,10 @@ from jaxboost.data.cuts import Cuts
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.schema import Schema
 from jaxboost.model.contents import Addition, Contents, History
-from jaxboost.model.link import link_of
+from jaxboost.model.link import Link, link_of
 from jaxboost.model.model import Model
 from jaxboost.objectives.bound import Rows, first_params
+from jaxboost.objectives.names import is_from_library
 from jaxboost.objectives.objective import Objective
 from jaxboost.trees.forest import empty_forest, pack
 
@@ -70,6 +71,37 @@ def bare_contents(
     )
 
 
+def _up_to_best_round(known: Contents) -> Contents:
+    """The rounds that an earlier model predicts with, without those that early stopping tried."""
+    if known.best_iteration is None or known.best_iteration == known.n_rounds - 1:
+        return known
+    n_rounds = known.best_iteration + 1
+    history = {
+        name: {metric: curve[:n_rounds] for metric, curve in curves.items()}
+        for name, curves in known.history.items()
+    }
+    return known._replace(
+        forest=known.forest.trees(0, n_rounds * known.trees_per_round),
+        params=known.params[: n_rounds + 1],
+        momentum=known.momentum[:n_rounds],
+        drops=known.drops[known.drops[:, 0] < n_rounds],
+        kept_shares=known.kept_shares[:n_rounds],
+        weights=known.weights[:n_rounds],
+        history=history,
+        memory=(),  # it is that of the last round
+    )
+
+
+def inherited_link(objective: Objective, init_model: Model | None) -> Link | None:
+    """The earlier model's link, if the objective says nothing about one.
+
+    A loss from the library that has no link does say something: its margins are its predictions.
+    """
+    if init_model is None or objective.inverse_link is not None or is_from_library(objective):
+        return None
+    return init_model.contents.link
+
+
 def _inherited(bare: Contents, known: Contents) -> Contents:
     n_outputs, n_params, dtype = len(bare.intercept), bare.params.shape[1], bare.intercept.dtype
     if known.needs_base_margin and not bare.needs_base_margin:
@@ -119,9 +151,11 @@ def origin(
         return bare._replace(intercept=intercept)
     if params.base_score is not None:
         raise ValueError("base_score has no effect with init_model, which has its own intercept")
-    if params.momentum != 0 and len(init_model.contents.drops):
+    known = _up_to_best_round(init_model.contents)
+    if params.momentum != 0 and len(known.drops):
         raise ValueError("momentum cannot be used with an init_model that dart has trained")
-    return _inherited(bare, init_model.contents)
+    bare = bare._replace(link=bare.link or inherited_link(objective, init_model))
+    return _inherited(bare, known)
 
 
 def margins_of(model: Model, data: Dataset, n_rounds: int) -> Float[np.ndarray, "outputs rows"]:

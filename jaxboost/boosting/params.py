@@ -22,7 +22,7 @@ _CHOICES: dict[str, Collection[Any]] = {
     "safeguard": SAFEGUARDS,
     "line_search": ("tree", "leaf"),
     "multi_strategy": ("one_output_per_tree", "multi_output_tree"),
-    "tree_method": ("hist", "approx", "exact"),
+    "tree_method": ("auto", "hist", "approx", "exact"),
     "proposal": ("tree", "node"),
     "grow_policy": ("depthwise", "lossguide"),
     "sampling_method": ("uniform", "bootstrap", "goss", "gradient_based"),
@@ -47,7 +47,11 @@ _RENAMED = {
     "eval_metric": "metrics",
     "weight": "sample_weight",
     "xgb_model": "init_model",
+    "nthread": "n_jobs",
+    "verbose_eval": "verbose",
 }
+# XGBoost's scripts pass these. Categories are always on, and there are no messages to choose from.
+_WITHOUT_EFFECT = {"enable_categorical": (False, True), "verbosity": (0, 1, 2, 3)}
 
 
 def _number(
@@ -217,16 +221,29 @@ def check_value(name: str, value: Any) -> None:
         raise ValueError(f"unknown {name} {value!r}; {hint}")
 
 
+def _asks_for_default(name: str, value: Any) -> bool:
+    """Whether a value is XGBoost's way of leaving a parameter out."""
+    if name == "max_leaves":
+        return isinstance(value, numbers.Integral) and value == 0
+    return name == "tree_method" and value == "auto"
+
+
 def parse_params(given: Mapping[str, Any], others: Collection[str]) -> Params:
     """Validate keyword arguments, of which the caller handles `others`. None means the default."""
+    known = [*_FIELDS, *others, *_WITHOUT_EFFECT]
     for name in given:
-        if name not in _FIELDS and name not in others:
-            hint = suggestion(_RENAMED.get(name, name), [*_FIELDS, *others])
+        if name not in known:
+            hint = suggestion(_RENAMED.get(name, name), known)
             raise TypeError(f"unknown parameter {name!r}; {hint}")
     given = {name: value for name, value in given.items() if value is not None}
-    own = {name: value for name, value in given.items() if name in _FIELDS}
-    for name, value in own.items():
+    for name, choices in _WITHOUT_EFFECT.items():
+        if name in given and given[name] not in choices:
+            raise ValueError(f"{name} must be one of {choices}, not {given[name]!r}")
+    defaults = variant_defaults(given)
+    given = {name: value for name, value in given.items() if not _asks_for_default(name, value)}
+    values = {name: value for name, value in given.items() if name in _FIELDS}
+    for name, value in values.items():
         check_value(name, value)
-    params = Params(**variant_defaults(given) | own)
+    params = Params(**defaults | values)
     refuse_nonsense(params, given)
     return dataclasses.replace(params, max_depth=params.max_depth or MAX_DEPTH)

@@ -2,7 +2,6 @@
 
 import functools
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +9,7 @@ import jax
 import numpy as np
 from jax.typing import ArrayLike
 
+from jaxboost.boosting import interrupts
 from jaxboost.boosting.checkpoints import Checkpoints
 from jaxboost.boosting.fit import Fit
 from jaxboost.boosting.inputs import ROW_DATA, training_set
@@ -18,8 +18,9 @@ from jaxboost.boosting.monitor import Callback, ProgressBar, as_callbacks
 from jaxboost.boosting.setup import set_up
 from jaxboost.boosting.sharding import spans_processes
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.processes import SpreadDataset
+from jaxboost.data.processes import SpreadDataset, from_every_process
 from jaxboost.model.model import Model
+from jaxboost.native.team import limit_threads
 from jaxboost.objectives.objective import Objective, RowFunction
 
 
@@ -40,11 +41,10 @@ def train(
     checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 60,
     mesh: jax.sharding.Mesh | None = None,
+    n_jobs: int | None = None,
     **params: Any,
 ) -> Model:
     """Fit boosted trees that minimise a loss.
-
-    Ctrl-C ends the fit early, with a warning, and returns the rounds that are done.
 
     Args:
         objective: `loss(pred, y)` for one row, an `Objective`, or a name such as "binary:logistic".
@@ -54,61 +54,77 @@ def train(
         extras: Further arrays with one entry per row, for the loss's keyword arguments.
         group: An id per row, for a loss or metric that takes groups.
         base_margin: An offset per row and output.
-        eval_set: A pair `(X, y)`, a `Dataset`, or a dict or list of them. Early stopping watches
-            the last.
+        eval_set: A pair `(X, y)`, a triple `(X, y, sample_weight)`, a `Dataset`, or a dict or list
+            of them. Early stopping watches the last.
         metrics: Scores to keep besides the loss: a name, a function or a `Metric`, or a list or
             dict of them. With no `eval_set` they are taken on the training data.
         callbacks: Functions that get a `Progress` after each round, and return True to stop.
         verbose: Whether to show a progress bar. By default a terminal or notebook gets one.
-        init_model: A model to add `n_estimators` more rounds to. It is left unchanged.
+        init_model: A model to add `n_estimators` more rounds to, after its best round if it was
+            stopped early. It is left unchanged.
         checkpoint: A file to save to as the fit goes, and to resume from if it is there.
         checkpoint_seconds: The least time between saves.
         mesh: Devices to spread the rows over. If they belong to several processes, each passes
             its own rows.
+        n_jobs: The most threads to use; by default `OMP_NUM_THREADS`, or one for each core.
         **params: `n_estimators`, `learning_rate`, `max_depth`, `update` and the others in
             `docs/training.md`.
 
     Raises:
         FloatingPointError: If a loss or a derivative is not finite.
+        KeyboardInterrupt: On Ctrl-C, after saving any checkpoint. Its attribute `model` holds the
+            rounds that are done, or None if the fit had not begun.
     """
     parsed, listed_callbacks = checked_params(params), as_callbacks(callbacks)
     row_data = dict(zip(ROW_DATA, (sample_weight, extras, group, base_margin), strict=True))
     if not checkpoint_seconds >= 0:
         raise ValueError(f"checkpoint_seconds must be at least 0, not {checkpoint_seconds}")
-    read, is_spread = (
-        functools.partial(training_set, X, y, params | row_data),
-        spans_processes(mesh),
-    )
-    data = SpreadDataset(read) if is_spread else read()
-    job = make_job(
-        objective_for(objective, params, data), parsed, data, eval_set, metrics, init_model
-    )
-    with jax.enable_x64(job.dtype == np.float64):
-        fit = Fit(set_up(job, mesh), parsed, listed_callbacks)
-        saver = (
-            None
-            if checkpoint is None
-            else Checkpoints(fit, checkpoint, checkpoint_seconds, is_spread)
-        )
-        _run(fit, saver, ProgressBar(parsed.n_estimators, verbose))
-    model = fit.model()
-    if model.stop_reason == "interrupted":
-        message = f"training was interrupted; returning the {model.n_rounds} rounds that are done"
-        warnings.warn(message, stacklevel=2)
-    return model
+    if verbose is None and params.get("verbosity") == 0:
+        verbose = False
+    is_spread = spans_processes(mesh)
+    with limit_threads(n_jobs), interrupts.with_model_attribute():
+        read = functools.partial(training_set, X, y, params | row_data)
+        data = SpreadDataset(read) if is_spread else read()
+        resolved = objective_for(objective, params, data)
+        job = make_job(resolved, parsed, data, eval_set, metrics, init_model)
+        with jax.enable_x64(job.dtype == np.float64):
+            fit = Fit(set_up(job, mesh), parsed, listed_callbacks)
+            saver = None
+            if checkpoint is not None:
+                saver = Checkpoints(fit, checkpoint, checkpoint_seconds, is_spread)
+            _run(fit, saver, ProgressBar(parsed.n_estimators, verbose), is_spread)
+    return fit.model()
 
 
-def _run(fit: Fit, saver: Checkpoints | None, bar: ProgressBar) -> None:
+def _run(fit: Fit, saver: Checkpoints | None, bar: ProgressBar, is_spread: bool) -> None:
+    """Run chunks of rounds to the end. Ctrl-C takes effect between two of them."""
+    is_agreed = False  # saving a fit that is spread takes every process
     try:
-        while not fit.is_over:
-            fit.advance()
-            if saver:
-                saver.save_if_due()
-            name, scores = list(fit.latest_scores().items())[-1]
-            bar.show(fit.n_rounds, {f"{name} {key}": score for key, score in scores.items()})
-    except KeyboardInterrupt:
-        if not fit.n_rounds:
-            raise
-        fit.stop_reason = "interrupted"
+        with interrupts.deferred() as ctrl_c:
+            while not fit.is_over and not is_agreed:
+                fit.advance()
+                if saver:
+                    saver.save_if_due()
+                name, scores = list(fit.latest_scores().items())[-1]
+                bar.show(fit.n_rounds, {f"{name} {key}": score for key, score in scores.items()})
+                is_agreed = any(from_every_process(ctrl_c.is_set)) if is_spread else ctrl_c.is_set()
+        if is_agreed or ctrl_c.is_set():
+            raise KeyboardInterrupt
+    except KeyboardInterrupt as interrupt:
+        model = fit.model()
+        if not fit.is_over:
+            model.contents = model.contents._replace(stop_reason="interrupted")
+        interrupts.attach(model, interrupt)
+        if saver and (is_agreed or (not is_spread and _is_between_chunks(fit))):
+            saver.save()
+        raise
     finally:
         bar.close()
+
+
+def _is_between_chunks(fit: Fit) -> bool:
+    """Whether the state on the device is that after the rounds which the fit has taken in."""
+    state, _ = fit.carried
+    if state.round.is_deleted():  # the chunk that is running has consumed it
+        return False
+    return int(state.round) == fit.setup.first.n_rounds + fit.n_rounds

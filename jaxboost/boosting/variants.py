@@ -29,9 +29,14 @@ _NEEDS = {
 
 
 def variant_defaults(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The defaults that depend on the kind of boosting that was asked for."""
     if given.get("booster") == "gblinear":
         return {"reg_lambda": 0.0, "learning_rate": 0.5}
-    return {"max_leaves": 31, "max_depth": 0} if given.get("grow_policy") == "lossguide" else {}
+    if given.get("grow_policy") != "lossguide":
+        return {}
+    if "max_leaves" not in given and "max_depth" not in given:
+        return {"max_leaves": 31, "max_depth": 0}
+    return {"max_depth": 0} if given.get("max_leaves") else {}
 
 
 def refuse_nonsense(params: Any, given: Mapping[str, Any]) -> None:
