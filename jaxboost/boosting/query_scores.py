@@ -14,6 +14,8 @@ from jaxboost.boosting.scores import Labels, Predictions, Weights
 ByPlace = Float[np.ndarray, " places"]
 ByGroup = Float[np.ndarray, " groups"]
 
+_XGBOOST_CUTOFF = 32  # the rows of a group that XGBoost scores if the name has no "@"
+
 
 class _Ranking(NamedTuple):
     """The rows in order of group, and then of falling prediction."""
@@ -88,7 +90,7 @@ def precision(
     group: np.ndarray | None = None,
     sample_weight: Weights = None,
     *,
-    at: float = 32,
+    at: float = _XGBOOST_CUTOFF,
 ) -> float:
     """The share of a group's first `at` rows that are relevant."""
     ranking = _ranking("pre", pred, group)
@@ -104,7 +106,7 @@ def mean_average_precision(
     group: np.ndarray | None = None,
     sample_weight: Weights = None,
     *,
-    at: float = np.inf,
+    at: float = _XGBOOST_CUTOFF,
     if_irrelevant: float = 1,
 ) -> float:
     """The mean of the precision at each relevant row among a group's first `at`."""

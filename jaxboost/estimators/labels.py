@@ -42,11 +42,13 @@ def _declared_order(y: Any) -> list[Any] | None:
     """The categories of an ordered categorical, from the lowest."""
     if getattr(getattr(y, "dtype", None), "ordered", False):  # any of pandas' containers
         return list(y.dtype.categories)
+    if getattr(getattr(y, "type", None), "ordered", False):  # an Arrow dictionary
+        return (y.combine_chunks() if hasattr(y, "chunks") else y).dictionary.to_pylist()
     column: Any = nw.from_native(y, pass_through=True, allow_series=True)
     if isinstance(column, nw.DataFrame):
         return _declared_order(next(column.iter_columns()).to_native())
-    if isinstance(column, nw.Series) and nw.is_ordered_categorical(column):
-        return column.cat.get_categories().to_list()
+    if isinstance(column, nw.Series) and isinstance(column.dtype, nw.Enum):
+        return list(column.dtype.categories)
     return None
 
 

@@ -40,7 +40,7 @@ def cox() -> Objective:
 
     Labels are two columns: the time, and 1 for an event or 0 for censoring. They may also be times
     alone. A negative one is then censored, as in XGBoost, unless an extra called `event` says which
-    rows had the event. A weight of 2 is the same as two copies of a row, in the risk sets too.
+    rows had the event. A row of weight 2 counts twice in the likelihood, in the risk sets too.
     """
 
     def loss(
