@@ -1,21 +1,29 @@
 """The estimators inside scikit-learn."""
 
+import dataclasses
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
+import sklearn
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.inspection import partial_dependence, permutation_importance
+from sklearn.metrics import get_scorer, r2_score
 from sklearn.metrics import log_loss as cross_entropy
-from sklearn.model_selection import GridSearchCV
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxboost as jb
-from tests.support import classification, regression, table
+from tests.support import assert_same_trees, classification, regression, squared, table
 
 QUICK = {"n_estimators": 10, "learning_rate": 0.5, "max_depth": 3}
 
@@ -101,6 +109,197 @@ def test_an_interrupted_fit_is_not_taken_for_a_whole_one():
         raise KeyboardInterrupt
 
     estimator = jb.JaxBoostRegressor(callbacks=interrupt, **QUICK)
-    with pytest.warns(UserWarning, match="interrupted"), pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt) as caught:
         estimator.fit(*regression())
-    assert not hasattr(estimator, "model_")
+    assert not hasattr(estimator, "model_") and caught.value.model.n_rounds == 1
+
+
+def test_masks_are_missing_values():
+    X, y = regression()
+    hidden = np.random.default_rng(0).random(X.shape) < 0.2
+    masked, missing = np.ma.masked_array(X, hidden), np.where(hidden, np.nan, X)
+    for estimator, labels in ((jb.JaxBoostRegressor, y), (jb.JaxBoostClassifier, y > 0)):
+        found = estimator(**QUICK).fit(masked, labels)
+        expected = estimator(**QUICK).fit(missing, labels)
+        assert_same_trees(found.model_, expected.model_)
+        np.testing.assert_array_equal(found.predict(masked), expected.predict(missing))
+        with pytest.raises(ValueError, match=f"y is .* in row {hidden[:, 0].argmax()}"):
+            found.fit(X, np.ma.masked_array(labels, hidden[:, 0]))
+
+
+GRADES = ["low", "medium", "high"]
+
+
+@pytest.mark.parametrize(
+    "container",
+    [
+        lambda grades: grades,
+        pd.Series,
+        lambda grades: pl.Series(list(grades), dtype=pl.Enum(GRADES)),
+        lambda grades: pa.chunked_array([pa.array(grades)]),
+    ],
+    ids=["categorical", "pandas", "polars", "arrow"],
+)
+def test_ordered_labels_keep_their_order(container):
+    X, codes = classification(n_classes=3)
+    y = container(pd.Categorical.from_codes(codes, GRADES, ordered=True))
+    by_code = jb.JaxBoostClassifier(jb.objectives.ordinal(3), **QUICK)
+    by_name = clone(by_code).fit(X, y, eval_set=[(X, y)])
+    by_code.fit(X, codes, eval_set=[(X, codes)])
+    assert_same_trees(by_name.model_, by_code.model_)
+    np.testing.assert_equal(by_name.model_.history, by_code.model_.history)
+    names = np.array(GRADES)
+    np.testing.assert_array_equal(by_name.predict(X), names[by_code.predict(X)])
+    # This scorer takes the columns of the probabilities to be in sorted order.
+    scorer = get_scorer("neg_log_loss")
+    assert scorer(by_name, X, names[codes]) == pytest.approx(scorer(by_code, X, codes))
+
+
+def test_the_higher_of_two_ordered_labels_is_the_positive_class():
+    X, codes = classification()
+    y = pd.Categorical.from_codes(codes, ["low", "high"], ordered=True)
+    by_name, by_code = (jb.JaxBoostClassifier(**QUICK).fit(X, labels) for labels in (y, codes))
+    assert list(by_name.classes_) == ["high", "low"] and list(by_name.class_codes_) == [1, 0]
+    assert_same_trees(by_name.model_, by_code.model_)
+    np.testing.assert_array_equal(by_name.decision_function(X), -by_code.decision_function(X))
+    np.testing.assert_array_equal(by_name.predict_proba(X), by_code.predict_proba(X)[:, ::-1])
+
+
+@pytest.mark.parametrize("class_weight", [None, {0: 1, 1: 20}, "balanced"])
+def test_weights_reach_evaluation_sets(class_weight):
+    (X, y), (X_val, y_val) = classification(), classification(seed=1)
+    y = y * (X[:, 1] > 0)  # so that the two sets are balanced differently
+    weight = np.exp(X_val[:, 1])
+    dataset = jb.Dataset(X_val, y_val, sample_weight=weight)
+    estimator = jb.JaxBoostClassifier(class_weight=class_weight, **QUICK)
+    by_class = compute_class_weight(class_weight, classes=np.arange(2), y=y)
+    for arguments in (
+        {"eval_set": [(X_val, y_val, weight)]},
+        {"eval_set": [(X_val, y_val)], "sample_weight_eval_set": [weight]},
+        {"eval_set": [dataset]},
+    ):
+        history = estimator.fit(X, y, **arguments).model_.history["validation_0"]
+        probabilities, both = estimator.predict_proba(X_val), weight * by_class[y_val]
+        expected = cross_entropy(y_val, probabilities, sample_weight=both)
+        assert history["loss"][-1] == pytest.approx(expected, rel=1e-4)
+        errors = estimator.predict(X_val) != y_val
+        assert history["error"][-1] == pytest.approx(np.average(errors, weights=both), rel=1e-4)
+    assert dataset.sample_weight is weight
+
+
+@pytest.mark.parametrize(
+    "objective",
+    ["reg:squarederror", squared, "reg:absoluteerror", jb.objectives.normal()],
+    ids=["name", "function", "absolute", "distribution"],
+)
+def test_the_classifier_refuses_a_loss_for_regression(objective):
+    with pytest.raises(ValueError, match=r"one for regression|use JaxBoostRegressor"):
+        jb.JaxBoostClassifier(objective).fit(*classification())
+
+
+def test_squared_error_classifies_with_the_link_that_the_refusal_suggests():
+    X, y = classification()
+    estimator = jb.JaxBoostClassifier(squared, inverse_link=lambda pred: pred, **QUICK).fit(X, y)
+    predictions = estimator.model_.predict(X)
+    assert predictions.min() < 0 and estimator.score(X, y) > 0.9
+    np.testing.assert_allclose(estimator.predict_proba(X)[:, 1], predictions.clip(0, 1), atol=1e-6)
+
+
+def test_an_xgboost_script(capsys):
+    (X, y), (X_val, y_val) = classification(), classification(seed=1)
+
+    def miss(a, b):
+        return np.mean(a * (1 - b))
+
+    estimator = jb.JaxBoostClassifier(
+        n_estimators=200,
+        n_jobs=1,
+        verbosity=0,
+        enable_categorical=True,
+        tree_method="auto",
+        max_leaves=0,
+        importance_type="weight",
+        eval_metric=[miss, "error"],
+        early_stopping_rounds=4,
+    )
+    model = estimator.fit(X, y, eval_set=[(X_val, y_val)], verbose=False).model_
+    history = model.history["validation_0"]
+    assert model.best_iteration == history["error"].argmin() != history["loss"].argmin()
+    probabilities = estimator.predict_proba(X_val, iteration_range=(0, 2))[:, 1]
+    assert history["miss"][1] == pytest.approx(miss(y_val, probabilities), rel=1e-5)
+    splits = model.to_xgboost().get_score(importance_type="weight")
+    counts = np.array([splits[f"f{index}"] for index in range(4)])
+    np.testing.assert_allclose(estimator.feature_importances_, counts / counts.sum())
+    assert "round" not in capsys.readouterr().err
+    estimator.fit(X, y, eval_set=[(X_val, y_val)], verbose=10)
+    assert "round" in capsys.readouterr().err
+    with pytest.raises(ValueError, match="did you mean 'total_gain'"):
+        estimator.set_params(importance_type="totalgain").fit(X, y)
+
+
+def test_lost_feature_names_are_warned_of():
+    X, y = regression()
+    frame = pd.DataFrame(X, columns=list("abcd"))
+    with pytest.warns(UserWarning, match="X does not have valid feature names"):
+        jb.JaxBoostRegressor(**QUICK).fit(frame, y).predict(X)
+    with pytest.warns(UserWarning, match="was fitted without feature names"):
+        jb.JaxBoostClassifier(**QUICK).fit(X, y > 0).predict(frame)
+
+
+def test_continuing_from_an_estimator_or_a_model():
+    X, y = regression()
+    first = jb.JaxBoostRegressor(**QUICK).fit(X, y)
+    whole = clone(first).set_params(n_estimators=20).fit(X, y)
+    for earlier in (first, first.model_):
+        assert_same_trees(clone(first).fit(X, y, init_model=earlier).model_, whole.model_)
+
+
+def test_a_continued_classifier_keeps_classes_that_the_new_rows_lack():
+    X, codes = classification(n_classes=3)
+    y = np.array(["a", "b", "c"])[codes]
+    first = jb.JaxBoostClassifier(**QUICK).fit(X, y)
+    only_b_and_c = np.where(y == "a", "b", y)
+    second = clone(first).set_params(n_estimators=1).fit(X, only_b_and_c, init_model=first)
+    assert list(second.classes_) == ["a", "b", "c"]
+    assert (second.predict(X)[y == "c"] == "c").mean() > 0.8
+    with pytest.raises(ValueError, match="no such class"):
+        second.fit(X, np.where(y == "a", "d", y), init_model=first)
+
+
+def test_extras_and_offsets_pass_through_cross_validation():
+    X, _ = regression()
+    rng = np.random.default_rng(0)
+    exposure, offset = rng.uniform(0.5, 3, len(X)), rng.normal(size=len(X)) / 2
+    y = rng.poisson(exposure * np.exp(offset + X[:, 0] / 2))
+    objective = dataclasses.replace(
+        jb.objectives.poisson(), inverse_link=lambda pred, exposure: exposure * jnp.exp(pred)
+    )
+    folds, expected = KFold(2), np.zeros(len(y))
+    for train, test in folds.split(X):
+        row_data = {"extras": {"exposure": exposure[train]}, "base_margin": offset[train]}
+        model = jb.train(objective, X[train], y[train], **row_data, **QUICK)
+        row_data = {"extras": {"exposure": exposure[test]}, "base_margin": offset[test]}
+        expected[test] = model.predict(X[test], **row_data)
+
+    estimator = jb.JaxBoostRegressor(objective, **QUICK)
+    frame = pd.DataFrame(X, columns=list("abcd")).assign(exposure=exposure, offset=offset)
+    for columns, extra_columns, offset_column in (
+        (frame, ["exposure"], "offset"),
+        (pl.from_pandas(frame), ["exposure"], "offset"),
+        (frame.to_numpy()[:, [4, 0, 1, 5, 2, 3]], {"exposure": 0}, 3),
+    ):
+        by_column = clone(estimator)
+        by_column.set_params(extra_columns=extra_columns, base_margin_column=offset_column)
+        found = cross_val_predict(by_column, columns, y, cv=folds)
+        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    history = by_column.fit(columns, y, eval_set=(columns, y)).model_.history
+    np.testing.assert_allclose(history["validation"]["loss"], history["train"]["loss"], rtol=1e-5)
+    assert list(by_column.feature_importances_ > 0) == [False, True, True, False, True, True]
+
+    with sklearn.config_context(enable_metadata_routing=True):
+        estimator.set_fit_request(extras=True, base_margin=True)
+        estimator.set_score_request(extras=True, base_margin=True)
+        routed = {"extras": frame[["exposure"]], "base_margin": offset}
+        scores = cross_val_score(estimator, X, y, cv=folds, params=routed)
+    by_hand = [r2_score(y[test], expected[test]) for _, test in folds.split(X)]
+    np.testing.assert_allclose(scores, by_hand, rtol=1e-4)

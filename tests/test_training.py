@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import sklearn.metrics
 
 import jaxboost as jb
 from jaxboost.boosting import sampling
@@ -159,6 +160,41 @@ def test_continuing_equals_not_stopping(objective, tmp_path):
         continued.history["train"]["loss"], whole.history["train"]["loss"]
     )
     assert first.n_rounds == 12
+
+
+def noisy(seed):
+    X, y = regression(seed=seed)
+    return X, y + 2 * np.random.default_rng(seed).normal(size=len(y)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"momentum": 0.5}, {"booster": "dart"}], ids=["plain", "momentum", "dart"]
+)
+def test_continuing_starts_from_the_best_round(options):
+    (X, y), held_out = noisy(0), noisy(1)
+    options = options | {"eval_set": held_out, "n_estimators": 60}
+    stopped = jb.train(squared, X, y, early_stopping_rounds=10, **options)
+    n_used = stopped.best_iteration + 1
+    assert n_used < stopped.n_rounds
+    continued = jb.train(squared, X, y, init_model=stopped, **options)
+    assert continued.n_rounds == len(continued.history["validation"]["loss"]) == n_used + 60
+    kept = continued.predict(X, iteration_range=(0, n_used))
+    np.testing.assert_array_equal(kept, stopped.predict(X))
+    loss = squared(continued.predict(X), y).mean()
+    assert continued.history["train"]["loss"][-1] == pytest.approx(loss, rel=1e-4)
+
+
+@pytest.mark.parametrize("watched", ["loss", sklearn.metrics.r2_score], ids=["loss", "metric"])
+def test_continuing_never_stops_on_a_worse_model(watched):
+    (X, y), (X_val, y_val) = noisy(0), noisy(1)
+    options = {"eval_set": (X_val, y_val), "early_stopping_rounds": 5}
+    options["early_stopping_metric"] = watched
+    first = jb.train(squared, X, y, **options)
+    harmed = jb.train(squared, X, -y, init_model=first, **options)
+    assert harmed.best_iteration == first.best_iteration == harmed.n_rounds - 6
+    np.testing.assert_array_equal(harmed.predict(X_val), first.predict(X_val))
+    helped = jb.train(squared, X_val, y_val, init_model=first, n_estimators=9, **options)
+    assert helped.best_iteration == first.best_iteration + 9
 
 
 def test_continuing_on_other_data():
