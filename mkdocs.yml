@@ -14,6 +14,7 @@ nav:
   - training.md
   - tuning.md
   - xgboost.md
+  - sklearn.md
   - variants.md
   - studies.md
   - parts.md
