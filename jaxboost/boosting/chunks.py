@@ -58,6 +58,7 @@ class Records(NamedTuple):
 
     made: Round
     scores: tuple[dict[str, Float[Array, ""]], ...]  # of each evaluation set
+    n_outside: tuple[Int32[Array, ""], ...]  # each one's rows outside the loss's domain
     watched_margins: tuple[Margins, ...]  # if they were asked for
 
 
@@ -94,14 +95,14 @@ def run_chunk(
             for data, position in zip(watched, carried[1], strict=True)
         )
         margins = tuple(position.margins for position in positions)
-        scores = []
+        scores, n_outside = [], []
         for loss, data, own in zip(program.watched_losses, watched, margins, strict=True):
             problem = Problem(loss, on_one_device(method.kernels), data.rows, state.params)
-            scores.append(
-                {LOSS: problem.mean_loss(own)} | program.metrics(problem, own, data.metric_columns)
-            )
+            mean_loss, count = problem.held_out_loss(own)
+            scores.append({LOSS: mean_loss} | program.metrics(problem, own, data.metric_columns))
+            n_outside.append(count)
         kept = margins if program.keeps_margins else ()
-        return (state, positions), Records(made, tuple(scores), kept)
+        return (state, positions), Records(made, tuple(scores), tuple(n_outside), kept)
 
     shapes = one_round.eval_shape(carried)[1]
     capacity = _capacity(shapes)
@@ -112,10 +113,9 @@ def run_chunk(
     def advance(loop: _Loop) -> _Loop:
         carried, record = one_round(loop.carried)
         put = functools.partial(lax.dynamic_update_index_in_dim, index=loop.done, axis=0)
-        losses = jnp.stack([record.made.loss, *(own[LOSS] for own in record.scores)])
-        score = record.scores[-1][program.stops_on] if watched else losses[0]
+        score = record.scores[-1][program.stops_on] if watched else record.made.loss
         left = jnp.where(score < loop.best, order.patience, loop.rounds_left - 1)
-        left, best = jnp.where(jnp.isfinite(losses).all(), left, 0), jnp.fmin(score, loop.best)
+        left, best = jnp.where(jnp.isfinite(record.made.loss), left, 0), jnp.fmin(score, loop.best)
         return _Loop(loop.done + 1, carried, jax.tree.map(put, loop.records, record), left, best)
 
     empty = jax.tree.map(lambda like: jnp.zeros((capacity, *like.shape), like.dtype), shapes)

@@ -8,8 +8,9 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int32
 
+from jaxboost.boosting import stalls
 from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records
-from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.boosting.diagnosis import OUTSIDE_DOMAIN, explain_failure, refuse_bad_labels
 from jaxboost.boosting.features import size_of
 from jaxboost.boosting.inputs import TRAIN, UPDATE
 from jaxboost.boosting.metrics import LOSS
@@ -18,6 +19,7 @@ from jaxboost.boosting.origin import addition
 from jaxboost.boosting.params import Params, settings_of
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.setup import Setup
+from jaxboost.boosting.start import constant_margins
 from jaxboost.model.contents import Addition, Contents, History, extended
 from jaxboost.model.model import Model
 
@@ -43,6 +45,8 @@ class Fit:
         if params.early_stopping_rounds is not None:
             maximize = job.watched != LOSS and bool(job.metrics[job.watched].maximize)
             self.stopping = EarlyStopping(maximize, params.early_stopping_rounds)
+        self.cautions: list[str] = []  # what the user is to be warned of
+        self._left_domain: set[str] = set()  # the evaluation sets that have such a warning
         self._batches: list[_Batch] = []
         n_trees = len(setup.first.intercept) * params.num_parallel_tree
         work = size_of(setup.features) * n_trees * params.max_depth
@@ -85,6 +89,7 @@ class Fit:
         self.carried, count = carried, int(done)
         records = jax.tree.map(lambda record: np.asarray(record)[:count], records)
         self._raise_unless_finite(records)
+        self._note_rows_outside(records)
         history, first = self._history(records), self.setup.first
         is_exact = self.setup.program.method.is_exact
         rounds = addition(
@@ -95,6 +100,8 @@ class Fit:
         progress = self.setup.first.n_rounds + self.n_rounds - 1
         if self.callbacks and should_stop(self.callbacks, Progress(progress, self.latest_scores())):
             self.stop_reason = "callback"
+        elif self.is_over:
+            self._check_for_stall()
 
     def _count(self, n_rounds: int, history: History) -> None:
         """The history ends in so many new rounds."""
@@ -123,21 +130,49 @@ class Fit:
         return {name: {key: float(own[key][-1]) for key in own} for name, own in sets.items()}
 
     def _raise_unless_finite(self, records: Records) -> None:
-        losses = [records.made.loss[-1], *(own[LOSS][-1] for own in records.scores)]
-        if np.isfinite(losses).all():
+        if np.isfinite(records.made.loss[-1]):
             return
-        setup, method = self.setup, self.setup.program.method
-        state, positions = setup.devices.fetched(self.carried)
-        if not np.isfinite(records.made.loss[-1]):
-            when, has_stepped = f"round {int(state.round) - 1}", np.any(records.made.values[-1])
-            problem = method.problem(setup.rows, state.params)
-            raise explain_failure(problem, state.position.margins, when, bool(has_stepped))
+        state, _ = self.setup.devices.fetched(self.carried)
+        when, has_stepped = f"round {int(state.round) - 1}", np.any(records.made.values[-1])
+        problem = self.setup.program.method.problem(self.setup.rows, state.params)
+        raise explain_failure(problem, state.position.margins, when, bool(has_stepped))
+
+    def _note_rows_outside(self, records: Records) -> None:
+        """Keep a warning for each evaluation set in which rows have left the loss's domain."""
+        setup = self.setup
         for index, name in enumerate(setup.scorers):
-            if not np.isfinite(losses[1 + index]):
+            counts = np.asarray(records.n_outside[index])
+            if name in self._left_domain or not counts.any():
+                continue
+            first_round = setup.first.n_rounds + self.n_rounds + int(np.argmax(counts > 0))
+            when = f"eval_set {name!r} after round {first_round}"
+            if first_round == setup.first.n_rounds:
+                state, positions = setup.devices.fetched(self.carried)
                 loss, rows = setup.program.watched_losses[index], setup.watched[index].rows
-                problem = Problem(loss, method.kernels, rows, state.params)
-                when = f"eval_set {name!r} after round {int(state.round) - 1}"
-                raise explain_failure(problem, positions[index].margins, when, False)
+                problem = Problem(loss, setup.program.method.kernels, rows, state.params)
+                refuse_bad_labels(problem, positions[index].margins, state.intercept, when)
+            self._left_domain.add(name)
+            self.cautions.append(f"in {when}, {OUTSIDE_DOMAIN}")
+
+    def _check_for_stall(self) -> None:
+        """Mark a fit that has ended no better than it began; under "auto", that can be an error."""
+        setup, contents = self.setup, self.model().contents
+        if setup.first.n_rounds or not stalls.may_have_stalled(contents):
+            return
+        state, _ = setup.devices.fetched(self.carried)
+        ending = stalls.Ending(
+            problem=setup.program.method.problem(setup.rows, state.params),
+            params=self.params,
+            contents=contents,
+            first_margins=constant_margins(contents.intercept, setup.job.data),
+            last_margins=state.position.margins,
+            could_split=bool((setup.job.data.cuts.n_bins > 1).any()),
+        )
+        with np.errstate(all="ignore"):
+            reason = stalls.why_stalled(ending)
+        if reason is not None:
+            self.stop_reason = "stalled"
+            self.cautions.append(f"the fit has stalled, and the model is a constant: {reason}")
 
     def _history(self, records: Records) -> History:
         made = records.made

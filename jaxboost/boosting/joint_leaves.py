@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from jaxboost.boosting.leaves import Proposal, Values, in_sample, moved
 from jaxboost.boosting.problem import map_first_axis
 from jaxboost.boosting.tangents import bounded_loop, quotient
+from jaxboost.objectives import hessians
 
 _TOLERATED_CURVATURE = 4.0  # beyond this multiple of the diagonal's, the leaves are solved jointly
 _MAX_PRODUCTS = 8
@@ -39,7 +40,10 @@ def _product(proposal: Proposal, values: Values) -> Values:
     problem, margins = proposal.problem, proposal.margins
     leaves = jnp.broadcast_to(proposal.leaves, margins.shape)
     shift = in_sample(proposal.sample != 0, moved(jnp.zeros_like(margins), values, leaves))
-    _, change = jax.jvp(lambda own: problem.expand(own).gradient, (margins,), (shift,))
+    if hessians.has_forward_mode(problem.gradient, margins):
+        _, change = jax.jvp(problem.gradient, (margins,), (shift,))
+    else:
+        change = hessians.difference_product(problem.gradient, margins, shift)
     by_leaf = map_first_axis(
         lambda own: problem.sum_by_leaf(own[:1], own[1], values.shape[1])[0],
         (in_sample(proposal.sample, change), leaves),

@@ -20,6 +20,7 @@ Leaves = Int32[Array, "trees rows"]  # a tree per output, or one for all
 Sample = Shaped[Array, " rows"]  # whether each row is in a round's sample, or how many times
 
 _MAX_HALVINGS = 10
+_ROOM = 2.0  # a step must stay inside the domain even if it is so many times as long
 _WILD = 1e6  # times the loss of all rows
 
 
@@ -151,14 +152,51 @@ class Verified(NamedTuple):
     harmful: Bool[Array, "outputs nodes"]
 
 
+def keep_inside(proposal: Proposal, values: Values) -> Values:
+    """Halve the leaves that would take a row out of the loss's domain, or most of the way out.
+
+    A row that would leave is blamed on its leaf in every tree. All other leaves keep their values.
+    """
+
+    def at_same_fractions(kept: Values, _: Proposal, values: Values) -> Values:
+        return values * quotient(jnp.abs(kept), jnp.abs(lax.stop_gradient(values)), 1)
+
+    return with_derivative(_keep_inside, at_same_fractions, proposal, values)
+
+
+def _keep_inside(proposal: Proposal, values: Values) -> Values:
+    problem, n_nodes = proposal.problem, values.shape[1]
+
+    def shorten(state: tuple[Values, Array, Array]) -> tuple[Values, Array, Array]:
+        values, n_halvings, _ = state
+        is_outside = ~jnp.isfinite(proposal.losses_after(_ROOM * values))
+
+        def count_outside(leaves: Int32[Array, " rows"]) -> Float[Array, " nodes"]:
+            return problem.sum_by_leaf((is_outside.astype(values.dtype),), leaves, n_nodes)[0]
+
+        is_blamed = (map_first_axis(count_outside, proposal.leaves) > 0) & (values != 0)
+        factor = jnp.where(n_halvings < _MAX_HALVINGS, 0.5, 0).astype(values.dtype)
+        return jnp.where(is_blamed, factor * values, values), n_halvings + 1, is_blamed.any()
+
+    def goes_on(state: tuple[Values, Array, Array]) -> Bool[Array, ""]:
+        _, n_halvings, has_shortened = state
+        return has_shortened & (n_halvings < 2 * _MAX_HALVINGS)
+
+    return lax.while_loop(goes_on, shorten, (values, jnp.int32(0), jnp.bool_(True)))[0]
+
+
 def halve_harmful(
-    proposal: Proposal, values: Values, total_before: Array | float, enough: Array
+    proposal: Proposal,
+    values: Values,
+    total_before: Array | float,
+    enough: Array,
+    tolerance: Array | float = 0.0,
 ) -> Verified:
     """Halve the leaves that would raise the loss until the round lowers it; at last, drop them.
 
     No leaf is examined if the total falls by `enough` of what the gradients promise. Where a row's
     change cannot be pinned on one leaf, or halving one could break a monotone constraint, all
-    leaves stand or fall together.
+    leaves stand or fall together. A rise within the `tolerance` does not count as harm.
     """
 
     def at_same_fractions(found: Verified, proposal: Proposal, values: Values, *_: Any) -> Verified:
@@ -166,11 +204,17 @@ def halve_harmful(
         total = proposal.problem.total(proposal.losses_after(kept))[0]
         return found._replace(values=kept, total_loss=total)
 
-    return with_derivative(_halve, at_same_fractions, proposal, values, total_before, enough)
+    return with_derivative(
+        _halve, at_same_fractions, proposal, values, total_before, enough, tolerance
+    )
 
 
 def _halve(
-    proposal: Proposal, values: Values, total_before: Array | float, enough: Array
+    proposal: Proposal,
+    values: Values,
+    total_before: Array | float,
+    enough: Array,
+    tolerance: Array | float,
 ) -> Verified:
     problem, eps, values = proposal.problem, jnp.finfo(values.dtype).eps, materialised(values)
     by_leaf = problem.is_separable and len(proposal.leaves) == 1 and proposal.monotony is None
@@ -184,7 +228,7 @@ def _halve(
         losses = here.losses_after(tried)
         leaves, n_nodes = (proposal.leaves[0], values.shape[1]) if by_leaf else (None, 1)
         change, loss = problem.sum_by_leaf((here.changes(losses), losses), leaves, n_nodes)
-        excess = change - eps * jnp.abs(loss)
+        excess = change - eps * jnp.abs(loss) - tolerance
         rise, fall, total = problem.total_of_nodes(
             jnp.maximum(excess, 0), jnp.maximum(-change, 0), loss
         )

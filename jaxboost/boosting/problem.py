@@ -6,7 +6,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int32
 
-from jaxboost.objectives.bound import FrozenLoss, Margins, Params, Rows
+from jaxboost.objectives.bound import (
+    ALL_TERMS,
+    VALUE_ONLY,
+    WITH_GRADIENT,
+    FrozenLoss,
+    Margins,
+    Params,
+    Rows,
+)
 from jaxboost.objectives.expansion import Expansion
 from jaxboost.trees import linalg, sums
 from jaxboost.trees.kernels.layout import Kernels
@@ -31,18 +39,22 @@ class Problem(NamedTuple):
         """Whether each row has a loss of its own."""
         return self.rows.groups is None
 
-    def expand(self, margins: Margins) -> Expansion:
+    def expand(self, margins: Margins, n_terms: int = ALL_TERMS) -> Expansion:
         # Fits often start at 0, where a smooth loss that is written with `maximum` and `abs` has
         # kinks that cancel, and automatic derivatives that do not.
         nudged = margins + jnp.where(margins == 0, _NEARLY_ZERO, 0).astype(margins.dtype)
-        return self.loss.expand(self.rows, nudged, self.params)
+        return self.loss.expand(self.rows, nudged, self.params, n_terms)
 
     def weighted(self, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes rows"]:
         weight = jnp.broadcast_to(self.rows.weight, terms.shape)
         return jnp.where(weight > 0, terms * weight.astype(terms.dtype), 0)
 
     def losses(self, margins: Margins) -> PerRow:
-        return self.weighted(self.expand(margins).value)
+        return self.weighted(self.expand(margins, VALUE_ONLY).value)
+
+    def gradient(self, margins: Margins) -> Margins:
+        """Each row's gradient, before weighting."""
+        return self.expand(margins, WITH_GRADIENT).gradient
 
     def total(self, *terms: Float[Array, "*axes rows"]) -> Float[Array, "terms *axes"]:
         """Exact sums over the last axis, of terms that have one shape. Two cost the same as one."""
@@ -77,6 +89,22 @@ class Problem(NamedTuple):
 
     def mean_loss(self, margins: Margins) -> Float[Array, ""]:
         return self.total(self.losses(margins))[0] / self.rows.loss_divisor
+
+    def held_out_loss(self, margins: Margins) -> tuple[Float[Array, ""], Int32[Array, ""]]:
+        """The mean loss of rows that training cannot keep inside its domain; and how many left.
+
+        Each that left counts as the worst that did not, so the mean is infinite only if all did.
+        """
+        losses = self.expand(margins, VALUE_ONLY).value
+        is_counted = self.rows.weight > 0
+        is_inside = jnp.isfinite(losses)
+        worst = jnp.where(is_inside & is_counted, losses, -jnp.inf).max()
+        total = self.total(self.weighted(jnp.where(is_inside, losses, worst)))[0]
+        n_outside = jnp.sum(~is_inside, dtype=jnp.int32)
+        # A group's loss is entered under one of its rows. The others' zeros are no stand-in.
+        has_stand_in = (is_inside & is_counted & (self.is_separable | (losses != 0))).any()
+        total = jnp.where(has_stand_in | (n_outside == 0), total, jnp.inf)
+        return total / self.rows.loss_divisor, n_outside
 
     def on_rows(self, index: Any) -> "Problem":
         """Some rows of a separable problem."""

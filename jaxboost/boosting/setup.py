@@ -88,7 +88,8 @@ def bind(job: Job, sets: list[Dataset]) -> tuple[list[FrozenLoss], list[Rows]]:
         wanted = job.params.names_taken(sets[0].extras)
         rows = bound.make_rows(objective, data, weight, sets, job.dtype, wanted)
         is_known = losses and rows.groups is None
-        losses.append(losses[0] if is_known else bound.freeze(objective, rows))
+        needs_curvature = data is job.data and job.params.update != "gradient"
+        losses.append(losses[0] if is_known else bound.freeze(objective, rows, needs_curvature))
         screen(objective, losses[-1], data, rows)
         all_rows.append(rows)
     return losses, all_rows

@@ -2,24 +2,31 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.boosting.compilation import run_compiled
-from jaxboost.boosting.diagnosis import explain_failure
+from jaxboost.boosting.diagnosis import explain_no_start
+from jaxboost.boosting.probe import (
+    HostMargins,
+    Probe,
+    RowNumbers,
+    choose_sample,
+    guesses_of,
+    probe_of,
+)
 from jaxboost.boosting.problem import Margins, Problem, diagonal
-from jaxboost.boosting.tangents import with_derivative
 from jaxboost.boosting.updates import Memory, Update
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
 from jaxboost.objectives.bound import FrozenLoss, Params, Rows
-from jaxboost.objectives.intercept import Intercept, Point, Totals, fit_intercept
-from jaxboost.trees import linalg
+from jaxboost.objectives.intercept import tracking
+from jaxboost.objectives.intercept.descent import descend
+from jaxboost.objectives.intercept.search import Intercept, search
 from jaxboost.trees.kernels.layout import Kernels
 
-_GUESS_ROWS = 4096
+_MOST_RESAMPLINGS = 3
 
 
 class UnboundedLoss(ValueError, ArithmeticError):
@@ -43,83 +50,76 @@ def constant_margins(
     return margins
 
 
-def guesses_for(
-    problem: Problem, data: Targets, n_outputs: int
-) -> Float[np.ndarray, "guesses outputs"]:
-    """Places to start the search: 0, 1 for losses that need a positive margin, and a typical label.
-
-    A bounded loss has no slope far from the labels, so the search must start among them. A loss
-    that couples rows often ignores the intercept, and only rounding would favour such a start.
-    """
-    y = data.y[data.counted]
-    sample = y[:: 1 + len(y) // _GUESS_ROWS].astype(np.float64)
-    columns = (
-        sample.T if sample.shape[1:] == (n_outputs,) else sample.reshape(len(sample), -1).T[:1]
-    )
-    finite = [np.sort(column[np.isfinite(column)]) for column in columns]
-    typical = [own[len(own) // 2] if len(own) and problem.is_separable else 0 for own in finite]
-    guesses = [np.zeros(n_outputs), np.ones(n_outputs), np.broadcast_to(typical, n_outputs)]
-    with np.errstate(over="ignore"):
-        return np.array(guesses, problem.rows.dtype)
+class FoundIntercept(NamedTuple):
+    margins: Float[np.ndarray, " outputs"]
+    is_minimum: bool  # False for a guess that is used because the minimum has no slope
 
 
-def _search(problem: Problem, offset: Margins, guesses: Array) -> Intercept:
-    def evaluate(constant: Point) -> Totals:
-        terms = problem.expand(offset + constant[:, None])
-        # The curvature only suggests a first step, so the search must not depend on having one.
-        curvature = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
-        value, g, h = map(problem.weighted, (terms.value, terms.gradient, diagonal(curvature)))
-        return Totals(
-            *problem.total(value, jnp.abs(value)), *problem.total(g, jnp.abs(g)), *problem.total(h)
-        )
-
-    return fit_intercept(evaluate, guesses)
+def _search_sample(problem: Problem, offset: HostMargins, sample: RowNumbers | None) -> Intercept:
+    probe = probe_of(problem, offset, sample)
+    found = search(probe, guesses_of(probe))
+    if not found.reading.is_finite:
+        raise explain_no_start(problem, offset, found.reading.point)
+    return found
 
 
-def _newton_step(found: Intercept, problem: Problem, offset: Margins, _: Array) -> Intercept:
-    """At a minimum, one more Newton step has the minimum's derivative."""
+def _search_all_rows(problem: Problem, offset: HostMargins) -> Intercept:
+    """On large data, search a sample and polish what that finds on all rows."""
+    sample = choose_sample(problem, len(offset))
+    found = _search_sample(problem, offset, sample)
+    if sample is None:
+        return found
+    whole = Probe(problem, offset, keeps_rows=False)
+    for _ in range(_MOST_RESAMPLINGS):
+        if found.is_unbounded:
+            break  # a few rows that the sample lacks can be all that bounds the loss
+        start = whole(found.reading.point)
+        if start.is_finite:
+            end = descend(whole, start, has_one_scale=True) if found.is_minimum else start
+            return found._replace(reading=end)
+        # The point is outside the domain of some rows, which must have a say in the search.
+        outside = np.flatnonzero(~Probe(problem, offset)(start.point).is_row_finite)
+        outside = outside[: len(sample) // 2]
+        sample = np.concatenate([outside, sample[: len(sample) - len(outside)]])
+        found = _search_sample(problem, offset, sample)
+    return _search_sample(problem, offset, None)
 
-    def gradient(constant: Point) -> Point:
-        terms = problem.expand(offset + constant[:, None])
-        return problem.total(problem.weighted(terms.gradient))[0]
 
-    hessian = jax.lax.stop_gradient(jax.jacfwd(gradient)(found.point))
-    slope = gradient(found.point)
-    step = linalg.least_norm_solve(hessian[..., None], slope[:, None])[:, 0]
-    return found._replace(point=found.point - jnp.where(found.is_stranded, 0, step))
-
-
-def best_constant(
-    problem: Problem, offset: Margins, guesses: Float[Array, "guesses outputs"]
-) -> Intercept:
-    return with_derivative(_search, _newton_step, problem, offset, guesses)
-
-
-def _best_constant(static: _Static, rows: Rows, params: Params, *arguments: Array) -> Intercept:
-    return best_constant(Problem(*static, rows, params), *arguments)
-
-
-def _fitted(problem: Problem, data: Targets, n_outputs: int) -> Float[np.ndarray, " outputs"]:
+def find_intercept(problem: Problem, data: Targets, n_outputs: int) -> FoundIntercept:
+    """The constant that minimises the loss, on top of any offset."""
     offset = constant_margins(np.zeros(n_outputs, problem.rows.dtype), data)
-    arguments = (*problem[2:], offset, guesses_for(problem, data, n_outputs))
-    found = run_compiled(
-        _best_constant, _Static(*problem[:2]), *arguments, size=offset.size, is_brief=True
-    )
-    if not found.is_finite:
-        raise explain_failure(problem, offset, "round 0", False)
+    with np.errstate(all="ignore"):
+        found = _search_all_rows(problem, offset)
     if found.is_unbounded:
         raise UnboundedLoss(
             "the loss is unbounded below: it keeps falling as a constant prediction moves away. "
             "Is its sign wrong?"
         )
-    return np.array(found.point)
+    return FoundIntercept(found.reading.point.astype(offset.dtype), found.is_minimum)
+
+
+def track_intercept(
+    problem: Problem, offset: Margins, guesses: Float[Array, "guesses outputs"]
+) -> tracking.Intercept:
+    """One descent from the best of the guesses, in JAX, where nothing can be left to the host."""
+
+    def evaluate(constant: tracking.Point) -> tracking.Totals:
+        terms = problem.expand(offset + constant[:, None])
+        # The curvature only suggests a first step, so the search must not depend on having one.
+        curvature = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
+        value, g, h = map(problem.weighted, (terms.value, terms.gradient, diagonal(curvature)))
+        return tracking.Totals(
+            *problem.total(value, jnp.abs(value)), *problem.total(g, jnp.abs(g)), *problem.total(h)
+        )
+
+    return tracking.fit_intercept(evaluate, guesses)
 
 
 def choose_intercept(
     problem: Problem, data: Targets, n_outputs: int, base_score: Any
 ) -> Float[np.ndarray, " outputs"]:
     if base_score is None:
-        return _fitted(problem, data, n_outputs)
+        return find_intercept(problem, data, n_outputs).margins
     score = arrays.as_numbers("base_score", base_score)
     if score.shape not in ((), (n_outputs,)) or not np.isfinite(score).all():
         raise ValueError(
@@ -134,9 +134,10 @@ def _init(static: tuple[Update, _Static], rows: Rows, params: Params, margins: M
 
 
 def first_memory(
-    update: Update, problem: Problem, margins: Any
+    update: Update, problem: Problem, margins: HostMargins
 ) -> Float[np.ndarray, "outputs fields"]:
-    static = (update, _Static(*problem[:2]))
-    return np.array(
-        run_compiled(_init, static, *problem[2:], margins, size=margins.size, is_brief=True)
-    )
+    """What the update knows of the loss before the first round."""
+    static = (update, _Static(problem.loss, problem.kernels))
+    arguments = (problem.rows, problem.params, margins)
+    memory = run_compiled(_init, static, *arguments, size=margins.size, is_brief=True)
+    return update.explored(np.array(memory), problem, margins)

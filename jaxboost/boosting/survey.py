@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxboost.boosting.problem import Margins, Problem, diagonal, map_first_axis, shifted
 from jaxboost.boosting.tangents import held_fixed, quotient
+from jaxboost.objectives.bound import MODEST_MARGIN
 
 Scalar = Float[Array, ""]
 Output = Int32[Array, ""]
@@ -19,16 +20,23 @@ _LEAST_ROWS = 1024
 _MOST_PROBES = 1 << 19  # rows x outputs x outputs, since each output is probed alone
 
 
+def _furthest(problem: Problem, margins: Float[Array, " rows"]) -> Scalar | float:
+    """How far the survey may move rows. A solver in the loss could take for ever far away."""
+    if not problem.loss.has_open_loop:
+        return jnp.inf
+    return jnp.maximum(jnp.abs(margins).max(), MODEST_MARGIN)
+
+
 def _reach(problem: Problem, margins: Margins, output: Output, downhill: Array) -> Scalar:
     """How far rows can descend along one output before their gradients stop changing linearly."""
     problem, margins, downhill = held_fixed((problem, margins, downhill))
     # A row that sits on a kink is first nudged off it.
     nudge = 8 * jnp.finfo(margins.dtype).eps * jnp.abs(margins[output])
+    furthest = _furthest(problem, margins[output])
 
     def gradient(distance: Array) -> Array:
-        return problem.weighted(
-            problem.expand(shifted(margins, output, downhill * (nudge + distance))).gradient[output]
-        )
+        moved = shifted(margins, output, downhill * (nudge + jnp.minimum(distance, furthest)))
+        return problem.weighted(problem.gradient(moved)[output])
 
     start = gradient(jnp.full((), 2.0**-100, margins.dtype))
 
@@ -38,7 +46,8 @@ def _reach(problem: Problem, margins: Margins, output: Output, downhill: Array) 
         bend, size = problem.total(
             jnp.abs(end - 2 * middle + start), jnp.abs(start) + jnp.abs(end - start)
         )
-        return log2 + jnp.where(bend <= _BEND * size, stride, -stride), stride / 2
+        is_straight = (bend <= _BEND * size) & (2**log2 <= furthest)
+        return log2 + jnp.where(is_straight, stride, -stride), stride / 2
 
     zero = jnp.zeros((), margins.dtype)
     return 2 ** lax.fori_loop(0, _BISECTIONS, bisect, (zero, zero + _LOG2_LIMIT / 2))[0]
@@ -57,9 +66,8 @@ def _useful_step(
     before = problem.losses(margins)
 
     def try_length(doublings: Array, gains: Array) -> Array:
-        gain = before - problem.losses(
-            shifted(margins, output, downhill * jnp.ldexp(unit, doublings))
-        )
+        length = jnp.minimum(jnp.ldexp(unit, doublings), _furthest(problem, margins[output]))
+        gain = before - problem.losses(shifted(margins, output, downhill * length))
         return gains.at[doublings].set(problem.total(jnp.where(gain > 0, gain, 0))[0])
 
     gains = lax.fori_loop(
@@ -72,7 +80,7 @@ def _useful_step(
 def _thinned(problem: Problem, margins: Margins) -> tuple[Problem, Margins]:
     """Evenly spaced rows, if there are many and several outputs. Padding does not change which."""
     n_outputs, n_rows = margins.shape
-    size = max(_LEAST_ROWS, 1 << (_MOST_PROBES // n_outputs**2).bit_length() - 1)
+    size = max(_LEAST_ROWS, 1 << max(_MOST_PROBES // n_outputs**2, 1).bit_length() - 1)
     if n_outputs < 3 or n_rows <= size or not problem.is_separable:
         return problem, margins
     used = n_rows - jnp.argmax(problem.rows.weight[::-1] > 0)

@@ -59,6 +59,9 @@ class Update(Protocol):
     def init(self, problem: Problem, margins: Margins) -> Memory:
         """What the rule knows before the first round."""
 
+    def explored(self, memory: np.ndarray, problem: Problem, margins: np.ndarray) -> np.ndarray:
+        """The first memory, with whatever the rule finds out about the loss on the host."""
+
     def specialised(self, memory: np.ndarray) -> "Update":
         """The rule to compile for the rounds, given the first memory."""
 
@@ -111,6 +114,9 @@ class Classical:
 
     def init(self, problem: Problem, margins: Margins) -> Memory:
         return jnp.zeros((len(margins), 0), margins.dtype)
+
+    def explored(self, memory: np.ndarray, problem: Problem, margins: np.ndarray) -> np.ndarray:
+        return memory
 
     def specialised(self, memory: np.ndarray) -> "Classical":
         return self

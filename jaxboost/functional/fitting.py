@@ -10,21 +10,21 @@ from jax import lax
 from jaxboost.boosting import step as core
 from jaxboost.boosting.growth import GROWN, monotony_of
 from jaxboost.boosting.position import Position
-from jaxboost.boosting.start import best_constant
 from jaxboost.boosting.step import Round, State, first_past
 from jaxboost.functional.ensemble import Ensemble
+from jaxboost.functional.intercept import best_constant
 from jaxboost.functional.task import Task
+from jaxboost.native.xla import protected_jit
 
 
-@jax.jit
+@protected_jit
 def init(task: Task) -> State:
     """The state before the first round. Its intercept is NaN if the loss has no minimum."""
     problem, intercept = task.method.problem(task.rows, task.params), task.start
     zeros = jnp.zeros((intercept.shape[-1], task.bins.n_rows), intercept.dtype)
     offset = zeros if task.offset is None else task.offset
     if intercept.ndim == 2:
-        found = best_constant(problem, offset, task.start)
-        intercept = jnp.where(found.is_finite & ~found.is_unbounded, found.point, jnp.nan)
+        intercept = best_constant(problem, offset, task.start)
     margins = offset + intercept[:, None]
     memory = (task.method.update.init(problem, margins), *task.optimiser_state)
     position = Position(margins, zeros if task.has_momentum else None)
@@ -38,7 +38,7 @@ def init(task: Task) -> State:
     )
 
 
-@jax.jit
+@protected_jit
 def step(task: Task, state: State) -> tuple[State, Round]:
     """Add one round. Gives the next state, and the round's trees, values and mean `loss`."""
     return core.step(task.method, task.settings, task.bins, task.rows, state)
@@ -72,7 +72,7 @@ def constrain(task: Task, ensemble: Ensemble) -> Ensemble:
     return ensemble.replace(values=values(ensemble.values, ensemble.trees.routes, ensemble.covers))
 
 
-@jax.jit
+@protected_jit
 def fit(task: Task) -> Ensemble:
     """Run `n_estimators` rounds."""
 

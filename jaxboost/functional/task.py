@@ -52,7 +52,7 @@ class Task:
     cuts: DeviceCuts | None  # None if JAX's floats cannot stand for the features
     rows: Rows
     offset: Margins | None
-    start: Float[Array, "*guesses outputs"]  # `base_score`, or where to search for the intercept
+    start: Float[Array, "*guesses outputs"]  # the intercept, or where to search for it
     params: Params
     optimiser_state: tuple[Array, ...]
     method: Method = static()
@@ -155,7 +155,12 @@ def prepare(objective: Any, X: Any, y: ArrayLike | None = None, **params: Any) -
         raise ValueError("float32 would blur the labels, extras or offsets; turn on JAX's x64 mode")
     setup, n_outputs, n_rounds = set_up(job), job.objective.n_outputs, parsed.n_estimators
     method, first = setup.program.method, setup.first
-    guesses = start.guesses_for(method.problem(setup.rows, first.params[0]), data, n_outputs)
+    intercept = first.intercept
+    if parsed.base_score is None:
+        found = start.find_intercept(method.problem(setup.rows, first.params[0]), data, n_outputs)
+        if found.is_minimum:
+            # The others are for weights or offsets that put the minimum outside the domain.
+            intercept = np.stack([intercept, np.zeros_like(intercept), np.ones_like(intercept)])
     zeros = np.zeros(n_outputs, job.dtype)
     is_plain = not (data.schema.categories or data.schema.times or data.bins.is_sparse)
     traced = (
@@ -164,7 +169,7 @@ def prepare(objective: Any, X: Any, y: ArrayLike | None = None, **params: Any) -
         for_device(data.cuts, data.schema, job.dtype) if is_plain else None,
         setup.rows,
         None if data.base_margin is None else start.constant_margins(zeros, data),
-        guesses if parsed.base_score is None else first.intercept,
+        intercept,
         first.params[0],
         first.memory[1:],
     )

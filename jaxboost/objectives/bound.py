@@ -1,7 +1,9 @@
 """A loss bound to a set of rows."""
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+import functools
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +21,16 @@ from jaxboost.objectives.tracing import Traced
 
 Margins = Float[Array, "outputs rows"]
 Params = Float[Array, " params"]
+
+# How many of an `Expansion`'s terms to compute.
+VALUE_ONLY, WITH_GRADIENT, ALL_TERMS = 1, 2, 4
+
+MODEST_MARGIN = 4.0  # how far a loss with an open loop is explored
+
+_NARROW = 1e-4  # of a number's size; float32 keeps three digits of a difference this small
+_NARROW_SHARE = 0.02
+_INTERVAL_SAMPLE = 1024
+_MOST_BOUND_COLUMNS = 8  # more labels and extras than this are a vector, and not bounds
 
 
 @jax.tree_util.register_dataclass
@@ -67,28 +79,32 @@ class FrozenLoss:
         shapes = self.units[0].result_shapes
         return bool(shapes.curvature.ndim > shapes.gradient.ndim)
 
-    def expand(self, rows: Rows, margins: Margins, params: Params) -> Expansion:
-        """Each row's terms, before weighting; 0 for rows of weight 0.
+    @property
+    def has_open_loop(self) -> bool:
+        """Whether the time that the loss takes can depend on the margins, as a solver's does."""
+        return self.units[0].has_open_loop
+
+    def expand(
+        self, rows: Rows, margins: Margins, params: Params, n_terms: int = ALL_TERMS
+    ) -> Expansion:
+        """Each row's first terms, before weighting; 0 for rows of weight 0. The others are None.
 
         A group's value and gradient for the parameters are entered under its first row.
         """
+        units = [functools.partial(unit.first_results, n_terms) for unit in self.units]
         if rows.groups is None:
 
             def row(margin: Array, y: Array, extras: Mapping[str, Array]) -> Expansion:
-                return self.units[0](margin, y, {**rows.hyper, **extras}, params)
+                return units[0](margin, y, {**rows.hyper, **extras}, params)
 
             terms = jax.vmap(row, (1, 0, 0), -1)(margins, rows.y, rows.extras)
         else:
-            pairs = zip(self.units, rows.groups.buckets, strict=True)
+            pairs = zip(units, rows.groups.buckets, strict=True)
             parts = [_expand_bucket(unit, bucket, rows, margins, params) for unit, bucket in pairs]
-            terms = Expansion(
-                *(
-                    jnp.concatenate(own, -1)[..., rows.groups.places]
-                    for own in zip(*parts, strict=True)
-                )
-            )
-        return Expansion(
-            *(jnp.where(jnp.broadcast_to(rows.weight > 0, term.shape), term, 0) for term in terms)
+            places = rows.groups.places
+            terms = jax.tree.map(lambda *pieces: jnp.concatenate(pieces, -1)[..., places], *parts)
+        return jax.tree.map(
+            lambda term: jnp.where(jnp.broadcast_to(rows.weight > 0, term.shape), term, 0), terms
         )
 
 
@@ -102,34 +118,49 @@ def group_inputs(rows: Rows, members: Any, mask: Any) -> tuple[Any, dict[str, An
 
 
 def _expand_bucket(
-    unit: Traced, bucket: Bucket, rows: Rows, margins: Margins, params: Params
+    unit: Callable[..., Expansion], bucket: Bucket, rows: Rows, margins: Margins, params: Params
 ) -> Expansion:
     def group(members: Array, mask: Array) -> Expansion:
-        value, g, h, params_gradient = unit(
-            margins[:, members], *group_inputs(rows, members, mask), params
-        )
+        terms = unit(margins[:, members], *group_inputs(rows, members, mask), params)
         is_first = jnp.arange(len(members)) == 0
-        return Expansion(
-            jnp.where(is_first, value, 0),
-            g,
-            h,
-            jnp.where(is_first[None], params_gradient[:, None], 0),
-        )
+        terms = terms._replace(value=jnp.where(is_first, terms.value, 0))
+        if terms.params_gradient is None:
+            return terms
+        under_first = jnp.where(is_first[None], terms.params_gradient[:, None], 0)
+        return terms._replace(params_gradient=under_first)
 
     terms = jax.vmap(group, out_axes=-2)(*bucket)
-    return Expansion(*(term.reshape(*term.shape[:-2], bucket.mask.size) for term in terms))
+    return jax.tree.map(lambda term: term.reshape(*term.shape[:-2], bucket.mask.size), terms)
+
+
+def _has_narrow_intervals(columns: list[np.ndarray]) -> bool:
+    """Whether two numbers of one row, such as the bounds of an interval, all but coincide.
+
+    A loss that subtracts functions of the two would be left with few of float32's digits, or none.
+    """
+    widths = [math.prod(column.shape[1:]) for column in columns]
+    if not 2 <= sum(widths) <= _MOST_BOUND_COLUMNS:
+        return False
+    stride = 1 + len(columns[0]) // _INTERVAL_SAMPLE
+    samples = [column[::stride].reshape(len(column[::stride]), -1) for column in columns]
+    table = np.sort(np.hstack(samples).astype(np.float64), axis=1)
+    with np.errstate(invalid="ignore"):
+        gaps = np.diff(table, axis=1)
+        is_narrow = (gaps > 0) & (gaps < _NARROW * np.abs(table[:, 1:]))
+    # Unrelated columns also come that close, by chance, but far more rarely.
+    return bool(is_narrow.any(axis=1).mean() > _NARROW_SHARE)
 
 
 def precision_for(data: Targets) -> np.dtype:
-    columns = [
-        data.y,
-        *data.extras.values(),
-        *([] if data.base_margin is None else [data.base_margin]),
-    ]
-    wide = jax.enable_x64.value or any(
-        arrays.float32_would_blur(column[data.counted]) for column in columns
+    """float32, unless JAX is in x64 mode or float32 would lose what the loss needs to see."""
+    seen = [column[data.counted] for column in (data.y, *data.extras.values())]
+    offsets = [] if data.base_margin is None else [data.base_margin[data.counted]]
+    is_wide = (
+        jax.enable_x64.value
+        or any(map(arrays.float32_would_blur, seen + offsets))
+        or _has_narrow_intervals(seen)
     )
-    return np.dtype(np.float64 if wide else np.float32)
+    return np.dtype(np.float64 if is_wide else np.float32)
 
 
 def _groups(objective: Objective, data: Targets, n_rows: int) -> Groups:
@@ -208,24 +239,24 @@ def first_params(objective: Objective, dtype: np.dtype) -> Float[np.ndarray, " p
     return flatten(objective.params).astype(dtype)
 
 
-def trace_group(objective: Objective, rows: Rows, members: np.ndarray) -> Traced:
+def trace_group(
+    objective: Objective, rows: Rows, members: np.ndarray, needs_curvature: bool
+) -> Traced:
     margins = np.zeros((objective.n_outputs, len(members)), rows.dtype)
-    inputs = group_inputs(rows, members, np.ones(len(members), bool))
-    return trace_expansion(objective, margins, *inputs, first_params(objective, margins.dtype))
+    y, keywords = group_inputs(rows, members, np.ones(len(members), bool))
+    params = first_params(objective, rows.dtype)
+    return trace_expansion(objective, margins, y, keywords, params, needs_curvature)
 
 
-def freeze(objective: Objective, rows: Rows) -> FrozenLoss:
+def freeze(objective: Objective, rows: Rows, needs_curvature: bool = True) -> FrozenLoss:
     """Trace the objective, as it is now, for the NumPy arrays that `make_rows` gave."""
     if rows.groups is not None:
+        examples = [np.asarray(bucket.rows[0]) for bucket in rows.groups.buckets]
         return FrozenLoss(
-            tuple(
-                trace_group(objective, rows, np.asarray(bucket.rows[0]))
-                for bucket in rows.groups.buckets
-            )
+            tuple(trace_group(objective, rows, members, needs_curvature) for members in examples)
         )
     y, extras = jax.tree.map(lambda column: np.asarray(column[0]), (rows.y, rows.extras))
-    margins, params = (
-        np.zeros(objective.n_outputs, rows.dtype),
-        first_params(objective, rows.dtype),
-    )
-    return FrozenLoss((trace_expansion(objective, margins, y, {**rows.hyper, **extras}, params),))
+    margins = np.zeros(objective.n_outputs, rows.dtype)
+    params = first_params(objective, rows.dtype)
+    keywords = {**rows.hyper, **extras}
+    return FrozenLoss((trace_expansion(objective, margins, y, keywords, params, needs_curvature),))

@@ -10,6 +10,7 @@ from jaxtyping import Float
 
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
+from jaxboost.native.xla import protected_jit
 from jaxboost.objectives import bound
 from jaxboost.objectives.names import resolve_objective
 from jaxboost.objectives.objective import Objective, RowFunction
@@ -46,7 +47,7 @@ def derivatives(
         loss = bound.freeze(objective, rows)
         screen(objective, loss, data, rows)
         padded = arrays.for_device(margins.reshape(len(data), n_outputs), len(rows.y), dtype).T
-        expand = jax.jit(lambda *arguments: loss.expand(*arguments)[1:3])
+        expand = protected_jit(lambda *arguments: loss.expand(*arguments)[1:3])
         terms = expand(rows, padded, bound.first_params(objective, dtype))
     g, h = (np.moveaxis(np.asarray(term), -1, 0)[: len(data)] for term in terms)
     return g.reshape(np.shape(pred)), h if loss.has_matrices else h.reshape(np.shape(pred))

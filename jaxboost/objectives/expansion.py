@@ -1,25 +1,30 @@
 """A loss's value, gradient and curvature for one unit: a row, or a group of coupled rows."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxboost.objectives import hessians
 from jaxboost.objectives.objective import Objective, call_with
 from jaxboost.objectives.parameters import with_params
-from jaxboost.objectives.tracing import Traced
+from jaxboost.objectives.tracing import Traced, primitives_in
 
 Keywords = Mapping[str, Any]
 Prediction = Float[Array, "*unit"]
+Mode = Literal["forward", "reverse", "differences", "none"]  # of taking second derivatives
 
 MAX_EXACT_PRODUCTS = 256
 _PROBES = 16
 _FISHER_DRAWS = 256
 _DRAWS_AT_ONCE = 16  # each takes as much memory as the gradients
+_MOST_SUGGESTED_OUTPUTS = 12
+_MISTAKES = (IndexError, TypeError, ValueError)  # what a wrong shape or type raises
 
 
 class Expansion(NamedTuple):
@@ -78,44 +83,65 @@ def _fisher(
     )
 
 
+def _true_hessian(
+    loss: Callable[[Prediction], Array], pred: Prediction, is_row: bool, is_full: bool, mode: Mode
+) -> tuple[Array, Prediction, Array]:
+    """The loss's value and gradient, and its Hessian or that matrix's diagonal."""
+    with_gradient = jax.value_and_grad(loss)
+    if mode == "forward" and pred.ndim == 0:
+        (value, gradient), (_, hessian) = jax.jvp(with_gradient, (pred,), (jnp.ones_like(pred),))
+        return value, gradient, hessian
+    if mode == "forward" and is_full:
+        return *with_gradient(pred), jax.hessian(loss)(pred)
+    if mode == "forward":
+        (value, gradient), linear = jax.linearize(with_gradient, pred)
+        return value, gradient, _hessian_diagonal(lambda vector: linear(vector)[1], pred, is_row)
+
+    multiply = hessians.reverse_product if mode == "reverse" else hessians.difference_product
+    product = functools.partial(multiply, jax.grad(loss), pred)
+    if pred.ndim == 0:
+        hessian = product(jnp.ones_like(pred))
+    elif is_full:
+        hessian = jax.lax.map(product, jnp.eye(pred.size, dtype=pred.dtype))
+    else:
+        hessian = _hessian_diagonal(product, pred, is_row)
+    return *with_gradient(pred), hessian
+
+
 def expand_unit(
     objective: Objective,
+    mode: Mode,
     margins: Float[Array, "outputs *rows"],
     y: Array,
     keywords: Keywords,
     params: Float[Array, " params"],
 ) -> Expansion:
+    """The loss of one unit and its derivatives, with second ones taken in the given mode."""
+
     def loss(pred: Prediction, params: Array = params, y: Array = y) -> Float[Array, ""]:
         offered = with_params(keywords, objective.params, params)
         value = jnp.asarray(call_with(objective.loss, (pred, y), offered))
-        if value.size != 1:
-            raise ValueError(f"it must return one number, but returned shape {value.shape}; sum it")
         return value.reshape(()).astype(margins.dtype)
 
-    pred, with_gradient, is_row = (
-        as_prediction(margins),
-        jax.value_and_grad(loss),
-        margins.ndim == 1,
-    )
-    if callable(objective.curvature):
-        value, gradient = with_gradient(pred)
-        curvature = call_with(
-            objective.curvature, (pred, y), with_params(keywords, objective.params, params)
-        )
+    pred = as_prediction(margins)
+    is_row = margins.ndim == 1
+    if mode == "none":
+        value, gradient = jax.value_and_grad(loss)(pred)
+        curvature, is_matrix = jnp.zeros_like(pred), False
+    elif callable(objective.curvature):
+        value, gradient = jax.value_and_grad(loss)(pred)
+        offered = with_params(keywords, objective.params, params)
+        curvature = call_with(objective.curvature, (pred, y), offered)
         is_matrix = is_row and np.ndim(curvature) == 2
         shape = (len(margins),) * 2 if is_matrix else pred.shape
         curvature = jnp.broadcast_to(jnp.asarray(curvature, margins.dtype), shape)
     elif objective.curvature == "fisher":
-        (value, gradient), is_matrix = with_gradient(pred), True
-        curvature = _fisher(objective, loss, pred, with_params(keywords, objective.params, params))
-    elif pred.ndim == 0:
-        (value, gradient), (_, curvature) = jax.jvp(with_gradient, (pred,), (jnp.ones_like(pred),))
-        is_matrix = False
-    elif is_matrix := objective.curvature == "full":
-        (value, gradient), curvature = with_gradient(pred), jax.hessian(loss)(pred)
+        value, gradient = jax.value_and_grad(loss)(pred)
+        offered = with_params(keywords, objective.params, params)
+        curvature, is_matrix = _fisher(objective, loss, pred, offered), True
     else:
-        (value, gradient), product = jax.linearize(with_gradient, pred)
-        curvature = _hessian_diagonal(lambda vector: product(vector)[1], pred, is_row)
+        is_matrix = objective.curvature == "full"
+        value, gradient, curvature = _true_hessian(loss, pred, is_row, is_matrix, mode)
     if not is_matrix or len(margins) == 1:
         curvature = curvature.T.reshape(margins.shape)
     params_gradient = jax.grad(loss, 1)(pred, params) if params.size else params
@@ -124,50 +150,106 @@ def expand_unit(
 
 def _as_written(
     objective: Objective, margins: Array, y: Array, keywords: Keywords, params: Array
-) -> Any:
+) -> list[Array]:
+    """The results of the user's loss and of any curvature function, with no derivative taken."""
     offered = with_params(keywords, objective.params, params)
     functions = filter(callable, (objective.loss, objective.curvature))
-    return [call_with(own, (as_prediction(margins), y), offered) for own in functions]
+    results = [call_with(function, (as_prediction(margins), y), offered) for function in functions]
+    if (value := jnp.asarray(results[0])).size != 1:
+        raise ValueError(f"it must return one number, but returned shape {value.shape}; sum it")
+    return results
 
 
-@functools.lru_cache(maxsize=64)
-def _known_expansion(written: Traced, rules: tuple[int, ...], curvature: Any) -> list[Traced]:
-    return []
+def _takes_a_vector(objective: Objective, margins: Array, *others: Any) -> bool:
+    """Whether a loss that fails with one margin a row would work with several."""
+    written = functools.partial(_as_written, objective)
+    label_width = others[0].shape[-1] if others[0].ndim else 2
+    for n_outputs in dict.fromkeys([label_width, *range(2, _MOST_SUGGESTED_OUTPUTS + 1)]):
+        wider = jax.ShapeDtypeStruct((n_outputs, *margins.shape[1:]), margins.dtype)
+        with contextlib.suppress(*_MISTAKES):
+            jax.eval_shape(written, wider, *others)
+            return True
+    return False
 
 
-def _traced(objective: Objective, *unit: Any) -> Traced:
-    """Differentiating takes milliseconds, which for a loss that is unchanged can be saved."""
-    known: list[Traced] = []
-    if objective.curvature != "fisher":
-        written = Traced(functools.partial(_as_written, objective), *unit)
-        known = _known_expansion(
-            written, written.rules, callable(objective.curvature) or objective.curvature
-        )
-    if not known:
-        known.append(Traced(functools.partial(expand_unit, objective), *unit))
-    return known[0]
-
-
-def trace_expansion(
-    objective: Objective, margins: Any, y: Any, keywords: Keywords, params: Any
+def _trace_as_written(
+    objective: Objective, margins: Array, y: Array, keywords: Keywords, params: Array
 ) -> Traced:
-    """Freeze `expand_unit` for units like this one, explaining the usual mistakes in a loss."""
+    """Freeze the user's functions, explaining the usual mistakes in them."""
     try:
-        traced = _traced(objective, margins, y, keywords, params)
+        return Traced(functools.partial(_as_written, objective), margins, y, keywords, params)
     except jax.errors.TracerArrayConversionError as error:
-        raise TypeError("the loss calls NumPy on its arguments; use jax.numpy instead") from error
+        raise TypeError(
+            "the loss calls NumPy on its arguments; use jax.numpy instead, or jax.pure_callback "
+            "with a custom derivative"
+        ) from error
     except jax.errors.ConcretizationTypeError as error:
         raise TypeError(
             "the loss uses Python's `if`, `max`, `float` or `math` on its arguments; "
             "use jax.numpy instead, such as jnp.where(condition, a, b)"
         ) from error
-    except (IndexError, TypeError, ValueError) as error:
-        hint = "; if pred should be a vector, set n_outputs" if len(margins) == 1 else ""
+    except _MISTAKES as error:
+        lacks_outputs = len(margins) == 1 and _takes_a_vector(
+            objective, margins, y, keywords, params
+        )
+        hint = "; it works when pred is a vector, so set n_outputs" if lacks_outputs else ""
         raise ValueError(
             f"the loss failed: {error}\nIt was called with pred of shape "
             f"{as_prediction(margins).shape}, y of shape {y.shape} and type {y.dtype}, and the "
             f"keywords {sorted(keywords)} on offer{hint}"
         ) from error
-    if not traced.uses_argument(0):
+
+
+def _modes(objective: Objective, needs_curvature: bool) -> tuple[Mode, ...]:
+    """The ways to take second derivatives, in the order in which they are tried."""
+    if not needs_curvature:
+        return ("none",)
+    if objective.curvature == "differences":
+        return ("differences",)
+    return ("forward", "reverse", "differences")
+
+
+def _differentiate(objective: Objective, modes: tuple[Mode, ...], *unit: Any) -> Traced:
+    """Freeze `expand_unit` in the first of the modes that JAX can follow."""
+    failure: Exception | None = None
+    for mode in modes:
+        try:
+            traced = Traced(functools.partial(expand_unit, objective, mode), *unit)
+        except hessians.NO_DERIVATIVE as error:
+            failure = error
+            continue
+        if hessians.REVERSE_ONLY not in primitives_in(traced.jaxpr.jaxpr):
+            return traced
+    what = "the loss"
+    if objective.curvature == "fisher":
+        what = "the loss at the labels from `sample`"
+    raise ValueError(f"jax.grad cannot differentiate {what}: {failure}") from failure
+
+
+@functools.lru_cache(maxsize=64)
+def _known_expansion(written: Traced, *details: Hashable) -> list[Traced]:
+    """A place for the expansion of this loss, which is empty at first."""
+    return []
+
+
+def trace_expansion(
+    objective: Objective,
+    margins: Any,
+    y: Any,
+    keywords: Keywords,
+    params: Any,
+    needs_curvature: bool,
+) -> Traced:
+    """Freeze `expand_unit` for units like this one. A curvature that is not needed is 0."""
+    written = _trace_as_written(objective, margins, y, keywords, params)
+    if not written.uses_argument(0):
         raise ValueError("the loss does not depend on its first argument, the prediction")
-    return traced
+    modes = _modes(objective, needs_curvature)
+    # Differentiating takes milliseconds, which can be saved for a loss that is unchanged.
+    known: list[Traced] = []
+    if objective.curvature != "fisher":
+        kind = callable(objective.curvature) or objective.curvature
+        known = _known_expansion(written, written.rules, kind, modes)
+    if not known:
+        known.append(_differentiate(objective, modes, margins, y, keywords, params))
+    return known[0]

@@ -12,6 +12,7 @@ from jaxboost.objectives.links import NAMED_LINKS, name_of
 
 RowFunction = Callable[..., Any]
 
+CURVATURES = ("diagonal", "full", "fisher", "differences")
 MAX_MATRIX_OUTPUTS = 100  # a matrix per row, and a solve per candidate split
 
 PARAMS, MASK, SAMPLE_WEIGHT, GROUP = RESERVED_KEYWORDS = (
@@ -36,7 +37,8 @@ class Objective:
         inverse_link: Maps one row's margin to its prediction, of any shape. With none,
             predictions are margins.
         curvature: `"diagonal"` (the default) or `"full"` for the true Hessian, `"fisher"` for the
-            Fisher information, or `curvature(pred, y)`, which gives a diagonal or a matrix.
+            Fisher information, `"differences"` for the diagonal from differences of gradients, or
+            `curvature(pred, y)`, which gives a diagonal or a matrix.
         sample: `sample(key, pred)` draws one label from the distribution whose negative
             log-likelihood the loss is. The Fisher information is derived from it.
         hyper: Named constants. Changing their values does not recompile.
@@ -96,15 +98,9 @@ class Objective:
         return self
 
     def _check_curvature(self) -> None:
-        if not callable(self.curvature) and self.curvature not in (
-            None,
-            "diagonal",
-            "full",
-            "fisher",
-        ):
+        if not callable(self.curvature) and self.curvature not in (None, *CURVATURES):
             raise ValueError(
-                "curvature must be 'diagonal', 'full', 'fisher' or a function, not "
-                f"{self.curvature!r}"
+                f"curvature must be a function or one of {CURVATURES}, not {self.curvature!r}"
             )
         if self.curvature in ("full", "fisher") and self.coupling != "row":
             raise ValueError(f"curvature={self.curvature!r} needs coupling='row'")

@@ -4,12 +4,19 @@ import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
-import jax
 import numpy as np
 from jax.experimental import checkify
 
 from jaxboost.data.targets import Targets
-from jaxboost.objectives.bound import FrozenLoss, Rows, first_params, group_inputs, trace_group
+from jaxboost.native.xla import protected_jit
+from jaxboost.objectives.bound import (
+    WITH_GRADIENT,
+    FrozenLoss,
+    Rows,
+    first_params,
+    group_inputs,
+    trace_group,
+)
 from jaxboost.objectives.objective import GROUP, PARAMS, RESERVED_KEYWORDS, Objective
 from jaxboost.objectives.tracing import Traced
 
@@ -39,14 +46,15 @@ def check_keywords(
 def _compiled(unit: Traced, checks_indices: bool) -> Callable[..., Any]:
     def run(unit: Traced, *arguments: Any) -> Any:
         def first_order(*arguments: Any) -> Any:
-            return unit(*arguments)[:2]
+            terms = unit.first_results(WITH_GRADIENT, *arguments)
+            return terms.value, terms.gradient
 
         checked = (
             checkify.checkify(first_order, checkify.index_checks) if checks_indices else first_order
         )
         return checked(*arguments)
 
-    return jax.jit(run, static_argnums=0)
+    return protected_jit(run, static_argnums=0)
 
 
 def _check_indices(objective: Objective, unit: Traced, data: Targets, rows: Rows) -> None:
@@ -122,7 +130,7 @@ def _check_mask(objective: Objective, loss: FrozenLoss, rows: Rows) -> None:
     )
     params, alone = (
         first_params(objective, dtype),
-        trace_group(objective, rows, all_members[0, :size]),
+        trace_group(objective, rows, all_members[0, :size], needs_curvature=False),
     )
     for members, mask in zip(all_members[sizes == size][:16], masks[sizes == size], strict=False):
         value, gradient = _compiled(unit, False)(

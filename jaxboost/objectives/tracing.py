@@ -12,7 +12,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core
+from jax.interpreters import partial_eval
 
+from jaxboost.objectives.guarded_sums import with_guarded_sums
 from jaxboost.objectives.wide_log1p import with_wide_log1p
 
 
@@ -26,11 +28,22 @@ class Traced:
         self.jaxpr = _rebuilt(traced, _with_own_literals)
         parts = [str(jax.tree.structure((examples, self.result_shapes))), *_describe(self.jaxpr)]
         self.indexes_by_data = not {"gather", "dynamic_slice"}.isdisjoint(parts)
+        self.has_open_loop = "while" in parts
         self.digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
+        self._functions: dict[int, Callable[..., list[jax.Array]]] = {}
 
-    @functools.cached_property
-    def _function(self) -> Callable[..., Any]:
-        return core.jaxpr_as_fun(_rebuilt(self.jaxpr, with_wide_log1p))
+    def _function(self, n_results: int) -> Callable[..., list[jax.Array]]:
+        """The function of flat arguments that computes only the first so many arrays."""
+        if n_results not in self._functions:
+            closed = self.jaxpr
+            for rewrite in (with_wide_log1p, with_guarded_sums, _with_callback_for_rows):
+                closed = _rebuilt(closed, rewrite)
+            is_used = [index < n_results for index in range(len(closed.jaxpr.outvars))]
+            if not all(is_used):
+                pruned, _ = partial_eval.dce_jaxpr(closed.jaxpr, is_used, instantiate=True)
+                closed = core.ClosedJaxpr(pruned, closed.consts)
+            self._functions[n_results] = core.jaxpr_as_fun(closed)
+        return self._functions[n_results]
 
     @property
     def rules(self) -> tuple[int, ...]:
@@ -41,8 +54,16 @@ class Traced:
         return tuple(map(id, _rules(self.jaxpr.jaxpr)))
 
     def __call__(self, *arguments: Any) -> Any:
-        results = self._function(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(jax.tree.structure(self.result_shapes), results)
+        return self.first_results(len(self.jaxpr.jaxpr.outvars), *arguments)
+
+    def first_results(self, n_results: int, *arguments: Any) -> Any:
+        """The function's results, with None for all arrays but the first so many.
+
+        XLA would drop what is not used, but only after JAX had traced and lowered it.
+        """
+        structure = jax.tree.structure(self.result_shapes)
+        results = self._function(n_results)(*jax.tree.leaves(arguments))
+        return jax.tree.unflatten(structure, results + [None] * (structure.num_leaves - n_results))
 
     def __hash__(self) -> int:
         return hash(self.digest)
@@ -71,6 +92,33 @@ def _with_own_literals(equation: Any) -> Any:
         for own in equation.invars
     ]
     return equation.replace(invars=inputs)
+
+
+def _with_callback_for_rows(equation: core.JaxprEqn) -> core.JaxprEqn:
+    """A callback that was written for one row is called once for each, unless it says otherwise.
+
+    It is also tried at wild margins on purpose, so NumPy is not to warn of overflow in it.
+    """
+    if equation.primitive.name != "pure_callback":
+        return equation
+    changes = {
+        "vmap_method": equation.params["vmap_method"] or "sequential",
+        "callback": functools.partial(_call_quietly, equation.params["callback"]),
+    }
+    return equation.replace(params={**equation.params, **changes})
+
+
+def _call_quietly(
+    callback: Callable[..., list[np.ndarray]], *arrays: jax.Array
+) -> list[np.ndarray]:
+    with np.errstate(all="ignore"):
+        return callback(*arrays)
+
+
+def primitives_in(jaxpr: core.Jaxpr) -> set[str]:
+    """The names of the primitives that a jaxpr uses, at any depth."""
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    return names.union(*map(primitives_in, core.subjaxprs(jaxpr)))
 
 
 def _rebuilt(value: Any, rewrite: Callable[[Any], Any]) -> Any:

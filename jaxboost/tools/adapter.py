@@ -41,9 +41,7 @@ def _next_round(
     if rule is not None:
         params, optimiser_state = rule(problem, margins, tuple(optimiser_state))
         problem = problem._replace(params=params)
-    (old_g, old_h), (g, h) = (
-        update.quadratic(problem, at, own[:, RADIUS]) for at in (last, margins)
-    )
+    (old_g, old_h), (g, h) = (update.quadratic(problem, at, own) for at in (last, margins))
     step, h = margins - last, diagonal(h)
     found, modelled = problem.total(
         problem.weighted((g - old_g) * step), problem.weighted(diagonal(old_h) * step**2)

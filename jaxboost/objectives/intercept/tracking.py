@@ -1,4 +1,4 @@
-"""The constant margins that minimise a loss, whatever its shape or scale.
+"""Following the best constant inside `jit`, by one descent from a start that the host has found.
 
 Exact line searches run along the diagonal Newton direction while that helps, and then along each
 output in turn, which also settles outputs that are kinked or on very different scales.

@@ -1,0 +1,68 @@
+"""Two things about a loss that `"auto"` must know before its rounds are compiled."""
+
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxboost.boosting.probe import HostMargins, Probe, choose_sample, probe_of
+from jaxboost.boosting.problem import Problem
+from jaxboost.objectives.bound import MODEST_MARGIN
+from jaxboost.objectives.intercept.descent import Reading
+
+PerOutput = Float[np.ndarray, " outputs"]
+
+_EDGE_REACHES = 8.0  # an edge further away than this is left to the halving of harmful leaves
+_RESOLVED = 1024  # times the rounding error
+_MOST_BROKEN_SHARE = 0.25  # of the gradient
+
+
+class Traits(NamedTuple):
+    has_edge: bool = False
+    has_own_gradient: bool = False
+
+
+def _has_edge(probe: Probe, reach: PerOutput) -> bool:
+    """Whether some row's loss stops being finite a few reaches away, on either side."""
+    # A loss that is nearly linear has a long reach, and would only overflow at the end of it.
+    furthest = np.maximum(2 * np.abs(probe.offset).max(axis=1), MODEST_MARGIN)
+    distance = np.minimum(_EDGE_REACHES * reach, furthest)
+    return not all(probe(side * distance).is_finite for side in (1, -1))
+
+
+def _breaks_promises(probe: Probe, start: Reading, distance: float) -> bool:
+    """Whether, over this distance downhill, many rows' losses fall by far less than they should.
+
+    By the mean value theorem a fall lies between those that the slopes at its ends promise.
+    """
+    shift = -np.sign(start.row_gradients) * distance
+    end = probe.moved(shift)
+    promised = np.array([-(at.row_gradients * shift).sum(axis=0) for at in (start, end)])
+    least = promised.min(axis=0) - 0.75 * np.abs(promised).max(axis=0)
+    is_broken = start.row_losses - end.row_losses < least
+    return bool(promised[0] @ is_broken > _MOST_BROKEN_SHARE * promised[0].sum())
+
+
+def _has_own_gradient(probe: Probe, start: Reading, reach: PerOutput) -> bool:
+    """Whether the value disagrees with the gradient at every distance that rounding can resolve.
+
+    It does under `stop_gradient` and straight-through rules, or if the value is only a placeholder.
+    """
+    size = start.loss_size / start.gradient_size.sum() + np.abs(probe.offset).max()
+    shortest = _RESOLVED * start.eps * (size or 1)
+    if not shortest < reach.min():
+        return False
+    distances = np.minimum(shortest * np.array([1, 32, 1024]), reach.min())
+    return all(_breaks_promises(probe, start, distance) for distance in distances)
+
+
+def find_traits(problem: Problem, margins: HostMargins, reach: PerOutput) -> Traits:
+    """Probe the loss around the first margins. Both traits need a loss for each row."""
+    if not problem.is_separable:
+        return Traits()
+    probe = probe_of(problem, margins, choose_sample(problem, len(margins)))
+    with np.errstate(all="ignore"):
+        start = probe.moved(0)
+        if not start.is_finite:
+            return Traits()
+        return Traits(_has_edge(probe, reach), _has_own_gradient(probe, start, reach))

@@ -1,0 +1,245 @@
+"""Searching for the best constant from many starts, whatever the loss's shape or domain.
+
+A loss that looks convex at the guesses needs one descent. Any other can have plateaus, saddles and
+several minima, so it gets several descents, and the best end from which trees can learn is kept.
+"""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxboost.objectives.intercept.descent import (
+    Evaluate,
+    Point,
+    Reading,
+    descend,
+    lengths_at,
+    rise,
+    rise_by_slopes,
+)
+from jaxboost.objectives.intercept.guesses import N_PLAIN
+
+Guesses = Float[np.ndarray, "guesses outputs"]
+
+_TIE = 64  # times the rounding error. A later point must win by more, or equal ones would drift
+_N_DESCENTS = 3
+_MOST_HOPS = 8
+_MOST_FUTILE_HOPS = 3
+_HOP = 8.0  # in lengths over which the gradients change by a tenth
+_MOST_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
+_MOST_RANDOM_STARTS = 256
+_FAR = 1e15
+
+
+class Intercept(NamedTuple):
+    reading: Reading  # it is not finite if no constant was
+    is_minimum: bool = True  # False for a guess that is used because the minimum has no slope
+    is_unbounded: bool = False
+
+
+def _is_better(challenger: Reading, holder: Reading) -> bool:
+    """Lower by more than rounding; or, outside the domain, with fewer rows outside it."""
+    if not challenger.is_finite:
+        return not holder.is_finite and challenger.is_row_finite.sum() > holder.is_row_finite.sum()
+    tie = _TIE * min(challenger.rounding, holder.rounding)
+    return not holder.is_finite or challenger.loss < holder.loss - tie - challenger.rounding
+
+
+def _best(readings: Sequence[Reading]) -> Reading:
+    best = readings[0]
+    for reading in readings[1:]:
+        best = reading if _is_better(reading, best) else best
+    return best
+
+
+def _looks_convex(readings: Sequence[Reading]) -> bool:
+    """Whether the loss lies above its tangent at each of these points, at all of the others."""
+    points = np.array([reading.point for reading in readings])
+    losses = np.array([reading.loss for reading in readings])
+    roundings = np.array([reading.rounding for reading in readings])
+    for reading in readings:
+        shifts = points - reading.point
+        tangent = reading.loss + shifts @ reading.gradient
+        rounding = roundings + reading.rounding + reading.eps * abs(shifts) @ reading.gradient_size
+        if (losses < tangent - _TIE * rounding).any():
+            return False
+    return True
+
+
+def is_stranded(reading: Reading, others: Sequence[Reading]) -> bool:
+    """Whether some rows would be far better off at another point, yet have no slope towards it.
+
+    That never holds for a convex loss. It does on a plateau, where a bounded loss has given rows
+    up, and at the centre of a product.
+    """
+    for other in others:
+        regret = np.maximum(reading.row_losses - other.row_losses, 0).sum(dtype=float)
+        most_by_slope = reading.gradient_size @ np.abs(other.point - reading.point)
+        if regret > 100 * most_by_slope + _TIE * (reading.rounding + other.rounding):
+            return True
+    return False
+
+
+def _is_symmetric(reading: Reading) -> bool:
+    """Whether an output has no gradient, or two have the same in every row and would never part."""
+    if len(reading.point) == 1 or not reading.gradient_size.all():
+        return not reading.gradient_size.all()
+    gradients = reading.row_gradients
+    # Twins have the same sum under any weights, and so are neighbours in its order.
+    order = np.argsort(gradients @ np.linspace(1, 2, gradients.shape[1], dtype=gradients.dtype))
+    differences = np.abs(np.diff(gradients[order], axis=0)).sum(axis=1)
+    return bool((differences < 1e-3 * reading.gradient_size[order[1:]]).any())
+
+
+def _credible_loss(evaluate: Evaluate, reading: Reading) -> float:
+    """The loss, plus ten times its erratic part, as two nudges show it; infinite if not finite.
+
+    Where huge terms cancel, or a formula is singular, a low value is only rounding.
+    """
+    if not reading.is_finite:
+        return np.inf
+    nudge = _TIE * reading.eps * np.where(reading.point == 0, 1, reading.point)
+    nudged = [evaluate(reading.point + side * nudge) for side in (1, -1)]
+    errors = [abs(near.loss - reading.loss - rise_by_slopes(reading, near)) for near in nudged]
+    return reading.loss + 10 * float(np.max(errors, initial=0, where=np.isfinite(errors)))
+
+
+def _by_output(evaluate: Evaluate, start: Reading, guesses: Guesses) -> Reading:
+    """Give each output in turn the best of its guesses, as when one is a mean and one a scale."""
+    best, best_loss = start, _credible_loss(evaluate, start)
+    for output in range(len(start.point)):
+        points = np.tile(best.point, (len(guesses), 1))
+        points[:, output] = guesses[:, output]
+        for trial in map(evaluate, points):
+            if not best.is_finite and _is_better(trial, best):
+                best, best_loss = trial, _credible_loss(evaluate, trial)
+            elif trial.loss < best_loss and (loss := _credible_loss(evaluate, trial)) < best_loss:
+                best, best_loss = trial, loss
+    return best
+
+
+def _random_guess(guesses: Guesses, rng: np.random.Generator) -> Point:
+    """Each output from a guess of its own."""
+    n_guesses, n_outputs = guesses.shape
+    return guesses[rng.integers(n_guesses, size=n_outputs), np.arange(n_outputs)]
+
+
+def _starts(evaluate: Evaluate, tried: list[Reading], guesses: Guesses) -> list[Reading]:
+    """The most promising finite points, of which there may be none."""
+    usable = [reading for reading in tried if reading.is_finite]
+    starts: list[Reading] = []
+    for reading in sorted(usable, key=functools.partial(_credible_loss, evaluate)):
+        if len(starts) < _N_DESCENTS and not is_stranded(reading, usable):
+            starts.append(reading)
+    if 1 < guesses.shape[1] <= _MOST_OUTPUTS_IN_TURN:
+        # The plain guess 1 is often far from the best, but it is inside most domains.
+        first = starts[0] if starts else _best(tried)
+        mixed = [_by_output(evaluate, start, guesses) for start in (first, tried[1])]
+        starts = [*(start for start in mixed if start.is_finite), *starts[:1]]
+    if not starts and not usable and guesses.shape[1] > 1:
+        rng = np.random.default_rng(0)
+        drawn = (evaluate(_random_guess(guesses, rng)) for _ in range(_MOST_RANDOM_STARTS))
+        starts = list(itertools.islice((start for start in drawn if start.is_finite), _N_DESCENTS))
+    return starts
+
+
+def _concave_direction(evaluate: Evaluate, reading: Reading, lengths: Point) -> Point | None:
+    """The way down from a saddle, from a Hessian of differences; None at a minimum."""
+    steps = np.diag(lengths / 8)
+    changes = [evaluate(reading.point + step).gradient - reading.gradient for step in steps]
+    hessian = np.array(changes) * lengths
+    if not np.isfinite(hessian).all():
+        return None
+    curvatures, directions = np.linalg.eigh(hessian + hessian.T)
+    return directions[:, 0] * lengths if curvatures[0] < -0.01 * curvatures[-1] else None
+
+
+class _Ends:
+    """The ends of the descents so far, and the best of them."""
+
+    def __init__(self, evaluate: Evaluate, tried: list[Reading]) -> None:
+        self.evaluate = evaluate
+        self.usable = [reading for reading in tried if reading.is_finite]
+        self.farthest_guess = max(np.abs(reading.point).max() for reading in tried)
+        self.best: Reading | None = None
+        self.unbounded: Reading | None = None
+        self._best_bound = np.inf
+
+    def runs_away(self, end: Reading) -> bool:
+        is_far = np.abs(end.point).max() > _FAR * (1 + self.farthest_guess)
+        return bool(end.loss < 0 and (is_far or end.loss < -(_FAR**2)))
+
+    def add(self, end: Reading) -> bool:
+        """Returns whether it is the new best. A tie goes to the end that is not symmetric."""
+        if self.runs_away(end):
+            self.unbounded = end
+            return False
+        if is_stranded(end, self.usable):
+            return False
+        bound = _credible_loss(self.evaluate, end)
+        tie = _TIE * end.rounding
+        is_best = bound < self._best_bound - tie
+        if self.best is not None and not is_best and bound < self._best_bound + tie:
+            is_best = _is_symmetric(self.best) and not _is_symmetric(end)
+        if is_best:
+            self.best, self._best_bound = end, bound
+        return is_best
+
+    def hop(self) -> None:
+        """Descend from points around the best, which parts outputs that started alike."""
+        rng, n_futile = np.random.default_rng(0), 0
+        for _ in range(_MOST_HOPS):
+            if self.best is None or n_futile == _MOST_FUTILE_HOPS:
+                return
+            lengths = lengths_at(self.evaluate, self.best)
+            direction = None
+            if n_futile == 0 and len(lengths) <= _MOST_OUTPUTS_IN_TURN:
+                direction = _concave_direction(self.evaluate, self.best, lengths)
+            if direction is None:
+                direction = rng.normal(size=len(lengths)) * lengths
+            points = (self.best.point + _HOP / 4**cut * direction for cut in range(4))
+            start = next((near for near in map(self.evaluate, points) if near.is_finite), None)
+            has_gained = start is not None and self.add(descend(self.evaluate, start))
+            n_futile = 0 if has_gained else n_futile + 1
+
+
+def _guess_with_a_slope(tried: list[Reading]) -> Reading:
+    """Where to start a bounded loss that is least at infinity, with nothing there to learn from."""
+    usable = [reading for reading in tried if reading.is_finite]
+    for guesses in (tried[:N_PLAIN], tried):
+        sloped = [guess for guess in guesses if guess.is_finite and not is_stranded(guess, usable)]
+        if sloped:
+            return _best(sloped)
+    return _best(tried)
+
+
+def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
+    """The best constant that descents from the guesses find. The first two must be 0 and 1."""
+    at_zero, at_one = tried = [evaluate(guess) for guess in guesses[:2]]
+    if all(guess.is_finite and guess.is_settled(_TIE).all() for guess in tried):
+        is_level = abs(rise(at_zero, at_one)) <= _TIE * at_one.rounding
+        if is_level and not _is_symmetric(at_zero):
+            return Intercept(at_zero)  # the loss ignores a constant, as those for ranking do
+
+    tried += map(evaluate, guesses[2:])
+    ends = _Ends(evaluate, tried)
+    if len(ends.usable) > 2 and _looks_convex(ends.usable):
+        end = descend(evaluate, _best(ends.usable), has_one_scale=True)
+        is_sound = not ends.runs_away(end) and not is_stranded(end, ends.usable)
+        if is_sound and not _is_symmetric(end):
+            return Intercept(end)
+        ends.add(end)
+
+    for start in _starts(evaluate, tried, guesses):
+        ends.add(descend(evaluate, start))
+    if guesses.shape[1] > 1:
+        ends.hop()
+    if ends.best is not None:
+        return Intercept(ends.best)
+    if ends.unbounded is not None:
+        return Intercept(ends.unbounded, is_unbounded=True)
+    return Intercept(_guess_with_a_slope(tried), is_minimum=False)
