@@ -32,7 +32,10 @@ def _directions(given: Any, schema: Schema) -> dict[int, Any]:
         if own not in (-1, 0, 1):
             raise ValueError(f"{name} may hold only -1, 0 and 1, not {own!r}")
         if own and place in schema.categories:
-            raise ValueError(f"{name} cannot apply to {schema.name(place)!r}, which is categorical")
+            raise ValueError(
+                f"{name} cannot apply to {schema.name(place)!r}, which is categorical and has no "
+                "order"
+            )
     return found
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float, Int32, Real
 
 from jaxboost.boosting.leaves import Leaves, Monotony, Sample, Values, in_sample
 from jaxboost.boosting.method import Method
@@ -19,10 +19,12 @@ from jaxboost.boosting.sampling import Key, fold_in, sample_features
 from jaxboost.boosting.tangents import with_derivative
 from jaxboost.boosting.updates import LEAST_GAIN, Target
 from jaxboost.data.bins import Bins
+from jaxboost.objectives.objective import SAMPLE_WEIGHT
 from jaxboost.trees import gain
 from jaxboost.trees.gain import Criterion
 from jaxboost.trees.grow import grow
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT
+from jaxboost.trees.missing import with_unseen_to_larger_child
 from jaxboost.trees.penalties import Penalties
 from jaxboost.trees.search import Rules
 from jaxboost.trees.structure import Structure, pruned
@@ -44,22 +46,36 @@ class _Common(NamedTuple):
     settings: Settings
     bins: Bins
     sample: Sample
+    row_weight: Real[Array, " rows"]
 
 
-def by_tree(problem: Problem, target: Target, shares_trees: bool) -> Target:
-    """The target with its rows weighted, and a leading axis of trees."""
+class TreeTargets(NamedTuple):
+    """What a round's trees are fitted to."""
+
+    each: Target  # with its rows weighted, and a leading axis of trees
+    row_weight: Real[Array, " rows"]
+
+
+def by_tree(problem: Problem, target: Target, shares_trees: bool) -> TreeTargets:
+    """Weigh the target's rows, and give each tree its part."""
     target = Target._make((*jax.tree.map(problem.weighted, target[:3]), *target[3:5], {}))
     if shares_trees:
-        return jax.tree.map(lambda field: field[None], target)
-    return jax.tree.map(
-        lambda field: (diagonal(field) if field.ndim == 3 else field)[:, None], target
-    )
+        each = jax.tree.map(lambda field: field[None], target)
+    else:
+        each = jax.tree.map(
+            lambda field: (diagonal(field) if field.ndim == 3 else field)[:, None], target
+        )
+    rows = problem.rows
+    if problem.is_separable or SAMPLE_WEIGHT not in rows.extras:
+        return TreeTargets(each, rows.weight)
+    # A loss that couples rows applies their weights itself.
+    return TreeTargets(each, problem.weighted(rows.extras[SAMPLE_WEIGHT]))
 
 
 def _grow_tree(
     method: Method, axis_names: tuple[str, ...], common: _Common, key: Key, target: Target
 ) -> Grown:
-    settings, bins, sample = common
+    settings, bins, sample, row_weight = common
     channels = gain.as_channels(target.gradient, target.split_curvature)
     if sample.dtype != bool:
         channels = in_sample(sample, channels)
@@ -82,9 +98,9 @@ def _grow_tree(
     rows = (channels.astype(jnp.float32), sample.astype(bool))
     tree = grow(method.kernels, bins, *rows, rules, method.limits, axis_names)
     tree = pruned(tree, narrow.min_gain[0]) if method.is_exact else tree
-    return Grown(
-        tree, criterion.cover(tree.sums.T), method.kernels.find_leaves(bins.columns, tree.routes)
-    )
+    leaves = method.kernels.find_leaves(bins.columns, tree.routes)
+    tree = tree._replace(row_weights=method.kernels.weigh_nodes(tree.routes, leaves, row_weight))
+    return Grown(with_unseen_to_larger_child(tree, bins), criterion.cover(tree.sums.T), leaves)
 
 
 def _grow_trees(
@@ -97,7 +113,7 @@ def _grow_trees(
 
 
 def grow_round(
-    method: Method, settings: Settings, bins: Bins, sample: Sample, key: Key, targets: Target
+    method: Method, settings: Settings, bins: Bins, sample: Sample, key: Key, targets: TreeTargets
 ) -> Grown:
     """Grow a tree for each of `targets`, as `by_tree` gives them."""
 
@@ -113,8 +129,9 @@ def grow_round(
         grown = jax.vmap(named, axes, axis_name="fits", axis_size=size)(*arguments)
         return grown, jax.tree.map(lambda _: True, grown)
 
-    keys = fold_in(key, jnp.arange(len(targets.gradient)))
-    grown = grow_all(*lax.stop_gradient((_Common(settings, bins, sample), keys, targets)))
+    keys = fold_in(key, jnp.arange(len(targets.each.gradient)))
+    common = _Common(settings, bins, sample, targets.row_weight)
+    grown = grow_all(*lax.stop_gradient((common, keys, targets.each)))
     return jax.tree.map(lambda own: checkpoint_name(own, GROWN), grown)
 
 
@@ -168,11 +185,11 @@ def leaf_steps(
     sample: Sample,
     keywords: Mapping[str, Any],
     grown: Grown,
-    targets: Target,
+    targets: TreeTargets,
 ) -> tuple[Values, Values]:
     """Each node's step before shrinkage, and its gradient, which is NaN if any sum is."""
     one = functools.partial(_tree_steps, method, problem, sample, keywords)
-    trees = (jnp.arange(len(grown.leaves), dtype=jnp.int32), grown, targets)
+    trees = (jnp.arange(len(grown.leaves), dtype=jnp.int32), grown, targets.each)
     if len(grown.leaves) > 1:
         steps, gradients = jax.vmap(one)(*trees)
     else:

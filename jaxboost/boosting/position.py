@@ -13,6 +13,7 @@ from jaxboost.boosting.problem import Margins, map_first_axis
 from jaxboost.boosting.sampling import DROPOUT, SKIP, Key, fold_in, uniform_draws
 from jaxboost.boosting.tangents import bounded_loop
 from jaxboost.trees.kernels.layout import Kernels
+from jaxboost.trees.missing import find_leaves
 
 Routes = Int32[Array, "trees nodes columns"]
 
@@ -37,7 +38,7 @@ class Position(NamedTuple):
     def through(self, kernels: Kernels, columns: Any, routes: Routes, values: Values) -> "Position":
         """After a round's trees, of which there may be several for each output."""
         find, n_sets = (
-            functools.partial(kernels.find_leaves, columns),
+            functools.partial(find_leaves, kernels, columns),
             len(values) // len(self.margins),
         )
 

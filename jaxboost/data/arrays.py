@@ -12,10 +12,24 @@ MAX_ROWS = 2_000_000_000  # row numbers are 32-bit, after padding
 MAX_FEATURES = 200_000
 
 _PRECISION_SAMPLE = 1024
+_EXACT_INTEGERS = 2**53
 
 
-def as_numbers(name: str, values: Any) -> np.ndarray:
-    """Any array-like as a NumPy array of real numbers, without a copy if it is one already."""
+def as_floats(name: str, values: Real[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
+    """Numbers that can stand beside NaN."""
+    if values.dtype.kind == "f":
+        return values
+    floats = values.astype(np.float64)
+    is_large = values.itemsize == 8 and values.size and np.abs(floats).max() >= _EXACT_INTEGERS
+    if is_large and len(np.unique(floats)) < len(np.unique(values)):
+        raise ValueError(
+            f"{name} holds integers beyond 2**53 that floats cannot tell apart; subtract a "
+            "constant, or list ids in categorical="
+        )
+    return floats
+
+
+def _as_real(name: str, values: Any) -> np.ndarray:
     if hasattr(values, "tocsr"):
         raise TypeError(f"{name} is a sparse matrix, which is not supported; pass {name}.toarray()")
     if isinstance(values, np.ma.MaskedArray):
@@ -28,9 +42,25 @@ def as_numbers(name: str, values: Any) -> np.ndarray:
         raise TypeError(f"{name} must be a rectangular array of numbers: {error}") from error
     if array.dtype.kind not in "biuf":
         raise TypeError(f"{name} must hold real numbers, not {array.dtype}")
-    if array.dtype == np.uint64 and array.size and array.max() > np.iinfo(np.int64).max:
+    return array
+
+
+def _exceeds_int64(array: np.ndarray) -> bool:
+    return bool(array.dtype == np.uint64 and array.size and array.max() > np.iinfo(np.int64).max)
+
+
+def as_numbers(name: str, values: Any) -> np.ndarray:
+    """Any array-like as a NumPy array of real numbers, without a copy if it is one already."""
+    array = _as_real(name, values)
+    if _exceeds_int64(array):
         raise ValueError(f"{name} holds integers of 2**63 or more, which are not supported")
     return array
+
+
+def as_features(name: str, values: Any) -> np.ndarray:
+    """The same for features, which become floats if they are too large for int64."""
+    array = _as_real(name, values)
+    return as_floats(name, array) if _exceeds_int64(array) else array
 
 
 def check_shape(shape: tuple[int, ...], max_features: int = MAX_FEATURES) -> None:

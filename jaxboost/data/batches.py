@@ -3,18 +3,27 @@
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxboost.data import sketch, tables
+from jaxboost.data.conform import conform
 from jaxboost.data.cuts import Cuts
-from jaxboost.data.schema import Schema, conform
+from jaxboost.data.schema import Schema
 from jaxboost.data.targets import Targets, joined_targets
 
 Folder = str | os.PathLike[str] | None
 
 _ROW_DATA = ("y", "sample_weight", "extras", "group", "base_margin")
+
+
+class Spooled(NamedTuple):
+    X: np.ndarray
+    schema: Schema
+    cuts: Cuts
+    targets: Targets
+    batch_sizes: tuple[int, ...]
 
 
 def mapped_zeros(folder: Folder, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -36,7 +45,7 @@ def _as_columns(batch: Any) -> dict[str, Any]:
 
 def spool(
     batches: Iterable[Any], folder: Folder, max_bin: int, missing: Any, categorical: Sequence[Any]
-) -> tuple[np.ndarray, Schema, Cuts, Targets]:
+) -> Spooled:
     """Go through the batches once. Their kinds and categories are known only at the end."""
     schemas: list[Schema] = []
     row_data: list[dict[str, Any]] = []
@@ -58,11 +67,12 @@ def spool(
             yield sketch.summarise(dense, schema, row_data[-1]["sample_weight"], max_bin)
 
     with tempfile.TemporaryFile(dir=folder) as file:
-        schema, cuts = sketch.settle(sketch.combine(summaries(file), max_bin), max_bin)
+        summary = sketch.combine(summaries(file), max_bin)
+        schema, cuts = sketch.settle(summary, max_bin)
         targets, start = joined_targets(row_data), 0
-        X = mapped_zeros(folder, (len(targets), schema.n_features), cuts.values.dtype)
+        X = mapped_zeros(folder, (len(targets), schema.n_features), summary.dtype)
         file.seek(0)
-        for own in schemas:
-            part = conform(np.load(file), own, schema, is_training=True)
+        for batch_schema in schemas:
+            part = conform(np.load(file), batch_schema, schema, is_training=True)
             X[start : start + len(part)], start = part, start + len(part)
-    return X, schema, cuts, targets
+    return Spooled(X, schema, cuts, targets, tuple(len(part["y"]) for part in row_data))

@@ -5,14 +5,20 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Int64, Real
+from jaxtyping import Bool, Int64, Real
 
-from jaxboost.data.bins import BLOCK, Bins, Columns, arrange, dense_columns, dense_rows
+from jaxboost.data.bins import BLOCK, Bins, Columns, arrange, dense_columns, dense_rows, unseen_bins
 from jaxboost.data.bundling import bin_sparse, sparse_rows
 from jaxboost.data.cuts import MAX_BINS, Cuts, cuts_for
 from jaxboost.data.on_device import bin_on_device, device_cuts
 from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.sparse import SparseTable
+from jaxboost.data.unseen import (
+    WidenedColumns,
+    columns_with_missing,
+    lacks_missing_bin,
+    with_missing_bins,
+)
 from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import inlined, kernel
 from jaxboost.native.host import aligned_zeros, map_on_cores, read_only, require_memory
@@ -150,10 +156,19 @@ def host_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
     return dense_columns(by_feature)
 
 
-def bin_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
+def _device_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
     if isinstance(X, jax.Array):
         return bin_on_device(X, device_cuts(cuts, Schema(X.shape[1]), X.dtype), n_padded)
     return jax.device_put(host_columns(X, cuts, n_padded))
+
+
+def bin_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns | WidenedColumns:
+    """Bin rows that are to be routed through trees that were grown on these cuts."""
+    needs_bin = lacks_missing_bin(cuts) & columns_with_missing(X)[cuts.sources]
+    if not needs_bin.any():
+        return _device_columns(X, cuts, n_padded)
+    widened, extra_features = with_missing_bins(cuts, needs_bin)
+    return WidenedColumns(_device_columns(X, widened, n_padded), jax.device_put(extra_features))
 
 
 def bin_for_growth(
@@ -167,12 +182,21 @@ def bin_for_growth(
         columns = bin_sparse(X, cuts, n_padded, like)
         return arrange(columns, sparse_rows(columns, cuts), cuts, X.shape[1])
     if isinstance(X, jax.Array):
-        columns = bin_columns(X, cuts, n_padded)
+        columns = _device_columns(X, cuts, n_padded)
         return arrange(columns, dense_rows(columns.dense.T), cuts, X.shape[1])
     shape = (len(cuts.sources), n_padded)
     by_feature, by_row = allocate(shape), allocate(shape[::-1])
     _bin_dense(X, cuts, by_feature, by_row)
     return arrange(dense_columns(by_feature), dense_rows(by_row), cuts, X.shape[1])
+
+
+def with_complete_columns(
+    bins: Bins, cuts: Cuts, is_complete: Bool[np.ndarray, " sources"]
+) -> Bins:
+    """The bins of rows that have no missing values in some columns, though the cuts' table had."""
+    # A categorical feature's last bin may hold rare categories too.
+    complete_features = cuts.is_complete | (is_complete[cuts.sources] & ~cuts.is_categorical)
+    return bins._replace(unseen_bins=jax.device_put(unseen_bins(cuts, complete_features)))
 
 
 def take_rows(

@@ -61,6 +61,7 @@ class Bins(NamedTuple):
     sources: Int32[Array, " features"]  # the column of the user's table
     all_sources: Bool[Array, " sources"]
     categorical: Int32[Array, " categorical_features"]
+    unseen_bins: Int32[Array, " features"]  # the bin for missing values if no row has one, else 0
 
     @property
     def n_rows(self) -> int:
@@ -117,6 +118,12 @@ def cell_ranges(cuts: Cuts, is_sparse: bool) -> tuple[Int32[np.ndarray, " featur
     return ends - widths, ends
 
 
+def unseen_bins(cuts: Cuts, is_complete: Bool[np.ndarray, " features"]) -> np.ndarray:
+    """For a numeric feature it follows the bins of values, and so can be 256. See `unseen`."""
+    missing_bins = np.where(cuts.is_categorical, cuts.counts, cuts.counts + 1)
+    return np.where(is_complete, missing_bins, 0).astype(np.int32)
+
+
 def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_sources: int) -> Bins:
     """Lay out the histogram, and put everything on the device."""
     starts, ends = cell_ranges(cuts, len(columns.places) > 0)
@@ -136,5 +143,6 @@ def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_sources: int) -> Bins
         cuts.sources,
         np.ones(n_sources, bool),
         np.flatnonzero(cuts.is_categorical).astype(np.int32),
+        unseen_bins(cuts, cuts.is_complete),
     )
     return Bins(*jax.device_put((columns, by_row, *layout)))

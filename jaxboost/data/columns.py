@@ -7,17 +7,34 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int, Real
+from jaxtyping import Bool, Int, Real
 
-from jaxboost.data import arrays
-from jaxboost.data.schema import Category, as_floats, without_sentinel
+from jaxboost.data.arrays import as_features, as_floats
+from jaxboost.data.categories import (
+    MIXED,
+    MOST_DECLARED,
+    OBJECTS,
+    TEXT,
+    Category,
+    CategoryType,
+    as_category,
+)
+from jaxboost.data.schema import DURATIONS, NAIVE_DATES, ZONED_DATES
+from jaxboost.data.sentinels import is_sentinel, spellings, without_sentinel
+
+_NUMBERS = (numbers.Real, decimal.Decimal, np.bool_)
+_DATES = (datetime.date, np.datetime64)
+_DURATIONS = (datetime.timedelta, np.timedelta64)
+
+Codes = Int[np.ndarray, " rows"]  # -1 for missing
 
 
 class Column(NamedTuple):
     values: Real[np.ndarray, " rows"]  # or, with `categories`, places in them and -1 for missing
     categories: tuple[Category, ...] | None = None
-    time: str | None = None  # "dates" or "durations"
-    is_declared: bool = False  # whether the user has said that it is categorical
+    category_type: CategoryType = CategoryType()
+    is_ordered: bool = False
+    time: str | None = None  # as in `Schema.times`
 
 
 def _is_blank(value: Any) -> bool:
@@ -26,78 +43,123 @@ def _is_blank(value: Any) -> bool:
     return value is None or type(value).__name__ == "NAType" or bool(value != value)
 
 
+def _is_number(value: Any) -> bool:
+    # NumPy's durations pass for integers.
+    return isinstance(value, _NUMBERS) and not isinstance(value, np.timedelta64)
+
+
 def _seconds(values: np.ndarray) -> Column:
     """One unit for all, so that the same moment is the same number however it was held."""
-    spans = values.astype("M8[us]") - np.datetime64(0, "us") if values.dtype.kind == "M" else values
-    return Column(
-        spans / np.timedelta64(1, "s"), time="dates" if values.dtype.kind == "M" else "durations"
+    if values.dtype.kind == "m":
+        return Column(values / np.timedelta64(1, "s"), time=DURATIONS)
+    since_epoch = values.astype("M8[us]") - np.datetime64(0, "us")
+    return Column(since_epoch / np.timedelta64(1, "s"), time=NAIVE_DATES)
+
+
+def _from_dates(name: str, dates: Sequence[Any]) -> Column:
+    has_zone = [
+        isinstance(date, datetime.datetime) and date.utcoffset() is not None for date in dates
+    ]
+    if not any(has_zone):
+        return _seconds(np.array(dates, "M8[us]"))
+    if not all(has_zone):
+        raise TypeError(f"{name} holds both {ZONED_DATES} and {NAIVE_DATES}")
+    in_utc = [date.astimezone(datetime.UTC).replace(tzinfo=None) for date in dates]
+    return _seconds(np.array(in_utc, "M8[us]"))._replace(time=ZONED_DATES)
+
+
+def _check_nameable(name: str, values: Sequence[Any], is_declared: bool) -> None:
+    """Refuse objects whose text would not make sense as a category."""
+    types = set(map(type, values))
+    # The text of a plain object is its address, which is new in each process.
+    is_nameless = any(
+        kind.__str__ is object.__str__ and kind.__repr__ is object.__repr__ for kind in types
     )
+    is_suspect = any(issubclass(kind, (complex, *_DATES, *_DURATIONS)) for kind in types)
+    if is_nameless or (is_suspect and not is_declared):
+        listed = " and ".join(sorted(kind.__name__ for kind in types))
+        raise TypeError(
+            f"{name} holds {listed}; it must hold only real numbers, only dates or only categories"
+        )
 
 
-def _moment(value: Any) -> Any:
-    offset = value.utcoffset() if isinstance(value, datetime.datetime) else None
-    return value if offset is None else (value - offset).replace(tzinfo=None)
+def _as_categories(values: Sequence[str | float], dtype: str) -> Column:
+    code_of: dict[Category, int] = {}
+    codes = [code_of.setdefault(as_category(value), len(code_of)) for value in values]
+    return Column(np.array(codes, int), tuple(code_of), CategoryType(dtype))
 
 
-def _plain(value: Any) -> Category:
-    if isinstance(value, str):
-        return str(value).strip()
-    return int(value) if abs(value) < np.inf and value == int(value) else float(value)
+def _from_objects(name: str, values: Sequence[Any], is_declared: bool) -> Column:
+    """From Python objects, none of which is missing."""
+    if all(map(_is_number, values)):
+        if is_declared:
+            return _as_categories(values, OBJECTS)
+        return Column(as_floats(name, as_features(name, values)))
+    if all(isinstance(value, str) for value in values):
+        return _as_categories(values, TEXT)
+    if all(isinstance(value, _DATES) for value in values):
+        return _from_dates(name, values)
+    if all(isinstance(value, _DURATIONS) for value in values):
+        return _seconds(np.array(values, "m8[us]"))
+    # Bytes, periods, intervals and mixtures are known by their text.
+    _check_nameable(name, values, is_declared)
+    dtype = MIXED if any(map(_is_number, values)) else OBJECTS
+    return _as_categories(list(map(str, values)), dtype)
+
+
+def _expanded(name: str, column: Column, places: Codes) -> Column:
+    """A column whose rows are at these places in another, or are missing."""
+    if column.categories is not None:
+        return column._replace(values=np.append(column.values, -1)[places])
+    floats = as_floats(name, column.values)
+    return column._replace(values=np.append(floats, floats.dtype.type(np.nan))[places])
+
+
+def _places_among(is_present: Bool[np.ndarray, " rows"]) -> Codes:
+    return np.where(is_present, np.cumsum(is_present) - 1, -1)
 
 
 def _from_codes(
-    name: str,
-    codes: Int[np.ndarray, " rows"],
-    distinct: Sequence[Any],
-    missing: float,
-    is_declared: bool,
+    name: str, codes: Codes, distinct: Sequence[Any], missing: float, is_declared: bool
 ) -> Column:
-    """From each row's place among some distinct Python objects, or -1."""
-    kept = [at for at, own in enumerate(distinct) if not _is_blank(own) and own != missing]
-    values, place = [distinct[at] for at in kept], np.full(len(distinct) + 1, -1)
-
-    def all_are(*types: Any) -> bool:
-        return all(isinstance(own, types) for own in values)
-
-    is_numeric = all_are(numbers.Real, decimal.Decimal, np.bool_)
-    if is_declared and not is_numeric and not all_are(datetime.date, datetime.timedelta):
-        values = list(map(str, values))  # such as the intervals that `pandas.cut` makes
-    if (is_numeric and is_declared) or (all_are(str) and values):
-        numbered: dict[Category, int] = {}
-        place[kept] = [numbered.setdefault(_plain(own), len(numbered)) for own in values]
-        return Column(place[codes], tuple(numbered), is_declared=is_declared)
-    if is_numeric:
-        column = Column(as_floats(name, arrays.as_numbers(name, values)))
-    elif all_are(datetime.date, np.datetime64):
-        column = _seconds(np.array([_moment(own) for own in values], "M8[us]"))
-    elif all_are(datetime.timedelta):
-        column = _seconds(np.array(values, "m8[us]"))
-    else:
-        types = " and ".join(sorted({type(own).__name__ for own in values}))
-        raise TypeError(f"{name} holds {types}; it must hold only numbers, only text or only dates")
-    place[kept] = np.arange(len(kept))
-    return column._replace(values=np.append(column.values, np.nan)[place[codes]])
+    """From each row's place among some distinct Python objects."""
+    sentinels = set() if np.isnan(missing) else spellings(missing)
+    is_present = [
+        not (_is_blank(value) or (sentinels and _is_number(value) and float(value) in sentinels))
+        for value in distinct
+    ]
+    present = [value for value, is_kept in zip(distinct, is_present, strict=True) if is_kept]
+    places = np.append(_places_among(np.array(is_present, bool)), -1)
+    by_code = _expanded(name, _from_objects(name, present, is_declared), places)
+    return by_code._replace(values=by_code.values[codes])
 
 
 def from_array(name: str, values: np.ndarray, missing: float, is_declared: bool) -> Column:
+    if isinstance(values, np.ma.MaskedArray):
+        column = from_array(name, values.compressed(), missing, is_declared)
+        if not np.ma.is_masked(values):
+            return column
+        return _expanded(name, column, _places_among(~np.ma.getmaskarray(values)))
     if values.dtype.kind in "Mm":
         return _seconds(values)
     if values.dtype.kind in "biuf" and not is_declared:
-        return Column(without_sentinel(name, arrays.as_numbers(name, values), missing))
+        return Column(without_sentinel(name, as_features(name, values), missing))
     if values.dtype.kind in "biuf":
         distinct, codes = np.unique(values, return_inverse=True)
-        return _from_codes(name, codes, distinct.tolist(), missing, True)
-    numbered: dict[Any, int] = {}
+        listed = np.where(is_sentinel(distinct, missing), None, distinct).tolist()  # type: ignore[call-overload]
+        column = _from_codes(name, codes, listed, np.nan, True)
+        return column._replace(category_type=CategoryType(values.dtype.name))
+    code_of: dict[Any, int] = {}
     try:
-        listed = [numbered.setdefault(own, len(numbered)) for own in values.tolist()]
+        listed = [code_of.setdefault(value, len(code_of)) for value in values.tolist()]
     except TypeError as error:
         raise TypeError(
             f"{name}: each entry of the argument must be a string, a number or a date ({error})"
         ) from error
-    return _from_codes(name, np.array(listed, int), list(numbered), missing, is_declared)
+    return _from_codes(name, np.array(listed, int), list(code_of), missing, is_declared)
 
 
-def _factorised(series: Any) -> tuple[np.ndarray, list[Any]]:
+def _factorised(series: Any) -> tuple[Codes, list[Any]]:
     import narwhals as nw
 
     if series.implementation.is_pandas_like():
@@ -112,17 +174,58 @@ def _factorised(series: Any) -> tuple[np.ndarray, list[Any]]:
     return codes.to_numpy(), distinct
 
 
-def from_series(name: str, series: Any, missing: float, is_declared: bool) -> Column:
-    """From a narwhals series."""
+def _declared_categories(series: Any, in_use: list[Any]) -> tuple[list[Any], np.dtype, bool]:
+    """A categorical type's own categories, their NumPy type, and whether they are ordered."""
+    import narwhals as nw
+
+    native = series.to_native()
+    if series.implementation.is_polars():
+        is_ordered = series.dtype == nw.Enum
+        return list(series.dtype.categories) if is_ordered else in_use, np.dtype(object), is_ordered
+    if hasattr(getattr(native, "dtype", None), "categories"):
+        categories = native.dtype.categories
+        return categories.tolist(), np.asarray(categories).dtype, bool(native.dtype.ordered)
+    encoded = series.to_arrow()
+    encoded = encoded.combine_chunks() if hasattr(encoded, "chunks") else encoded
+    dtype = encoded.dictionary.to_numpy(zero_copy_only=False).dtype
+    return encoded.dictionary.to_pylist(), dtype, encoded.type.ordered
+
+
+def _from_categorical(name: str, series: Any, missing: float, keeps_order: bool) -> Column:
+    """From a series of a categorical type, with all that the type declares."""
+    codes, in_use = _factorised(series)
+    declared, dtype, is_ordered = _declared_categories(series, in_use)
+    is_ordered = is_ordered and keeps_order
+    if is_ordered:
+        rank_of = {category: rank for rank, category in enumerate(declared)}
+        ranks = np.array([*(rank_of.get(category, -1) for category in in_use), -1])
+        codes, in_use = ranks[codes], declared
+    column = _from_codes(name, codes, in_use, missing, True)
+    dtype_name = dtype.name if dtype.kind in "biuf" else column.category_type.dtype
+    is_text = dtype.kind != "f" and all(isinstance(category, str) for category in declared)
+    is_kept = (is_text or dtype.kind in "iu") and len(declared) <= MOST_DECLARED
+    category_type = CategoryType(dtype_name, True, tuple(declared) if is_kept else None)
+    return column._replace(category_type=category_type, is_ordered=is_ordered)
+
+
+def from_series(
+    name: str, series: Any, missing: float, is_declared: bool, is_training: bool
+) -> Column:
+    """From a narwhals series. A column that `is_declared` categorical has no order."""
     import narwhals as nw
 
     dtype = series.dtype
     if dtype.is_nested():
         raise TypeError(f"{name} holds {dtype}; it must hold single numbers, text or dates")
-    if dtype in (nw.Categorical, nw.Enum, nw.String):
-        return _from_codes(name, *_factorised(series), missing, is_declared or dtype != nw.String)
+    is_categorical = dtype in (nw.Categorical, nw.Enum)
+    if is_categorical and is_training:
+        return _from_categorical(name, series, missing, keeps_order=not is_declared)
+    if is_categorical or dtype == nw.String:
+        return _from_codes(name, *_factorised(series), missing, is_declared or is_categorical)
     if (dtype.is_integer() or dtype == nw.Boolean) and series.null_count():
-        values = np.full(len(series), np.nan)
-        values[~series.is_null().to_numpy()] = as_floats(name, series.drop_nulls().to_numpy())
-        return from_array(name, values, missing, is_declared)
-    return from_array(name, series.to_numpy(), missing, is_declared)
+        column = from_array(name, series.drop_nulls().to_numpy(), missing, is_declared)
+        return _expanded(name, column, _places_among(~series.is_null().to_numpy()))
+    column = from_array(name, series.to_numpy(), missing, is_declared)
+    if column.time == NAIVE_DATES and getattr(dtype, "time_zone", None):
+        return column._replace(time=ZONED_DATES)  # NumPy has been given them in UTC
+    return column

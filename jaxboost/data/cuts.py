@@ -13,22 +13,36 @@ from jaxtyping import Bool, Int32, Int64, Real
 MAX_BINS = 256
 CATEGORIES_PER_PAGE = MAX_BINS - 2
 
+_FLOAT32_INFINITY = 2.0**128 - 2.0**103  # from here on, a float64 rounds to infinity
+
 
 class Cuts(NamedTuple):
     """A value's bin is the number of its feature's cuts that are at most the value.
 
     Missing values go in the last bin. It is theirs alone where `has_missing` is set; elsewhere
-    they share it with the largest values, and so always go right. The cuts of a categorical feature
-    are consecutive codes, so its first and last bins hold all that are not on its page.
+    they share it with the largest values (`unseen` parts them for rows that are only routed). The
+    cuts of a categorical feature are consecutive codes, so its first and last bins hold all that
+    are not on its page.
+
+    Each feature's cuts ascend, and are followed by the largest number. That entry is blurred if
+    the column holds a value that float32 takes for infinity.
     """
 
-    values: Real[np.ndarray, " cuts"]  # each feature's ascend, and end in the largest number
+    values: Real[np.ndarray, " cuts"]
     is_blurred: Bool[np.ndarray, " cuts"]  # whether float32 would merge the training values there
     starts: Int64[np.ndarray, " features"]
     counts: Int32[np.ndarray, " features"]
     has_missing: Bool[np.ndarray, " features"]
     is_categorical: Bool[np.ndarray, " features"]
     sources: Int32[np.ndarray, " features"]  # the column of the table
+    is_complete: Bool[np.ndarray, " features"]  # whether no training row counts as missing
+
+    @property
+    def is_cut(self) -> Bool[np.ndarray, " cuts"]:
+        """False for the entry that follows each feature's cuts."""
+        is_cut = np.ones(len(self.values), bool)
+        is_cut[self.starts + self.counts] = False
+        return is_cut
 
     @property
     def n_bins(self) -> Int32[np.ndarray, " features"]:
@@ -41,6 +55,14 @@ class Page(NamedTuple):
     is_blurred: Bool[np.ndarray, " cuts"] | bool = False
     has_missing: bool = False
     is_categorical: bool = False
+    is_complete: bool = False
+    below: Real[np.ndarray, " cuts"] | None = None  # the greatest training value under each cut
+    holds_infinity: bool = False
+
+
+def is_infinite(value: float) -> bool:
+    """Whether float32 takes it for +inf."""
+    return float(value) >= _FLOAT32_INFINITY
 
 
 def page_size(has_missing: bool) -> int:
@@ -55,8 +77,9 @@ def pages_of(column: Page) -> Iterator[Page]:
         return
     is_blurred = np.broadcast_to(column.is_blurred, column.cuts.shape)
     for first in range(0, len(column.cuts), size):
-        own = slice(first, first + size)
-        yield column._replace(cuts=column.cuts[own], is_blurred=is_blurred[own])
+        run = slice(first, first + size)
+        below = None if column.below is None else column.below[run]
+        yield column._replace(cuts=column.cuts[run], is_blurred=is_blurred[run], below=below)
 
 
 def category_page(source: int, first_code: int, n_categories: int) -> Page:
@@ -71,11 +94,18 @@ def pack_cuts(pages: Sequence[Page], dtype: np.dtype) -> Cuts:
     is_blurred = np.zeros(len(values), bool)
     with np.errstate(over="ignore"):
         for start, page in zip(starts.tolist(), pages, strict=True):
-            own = slice(start, start + len(page.cuts))
-            values[own], is_blurred[own] = page.cuts, page.is_blurred
-    flags = (np.array([page[field] for page in pages], bool) for field in (3, 4))
-    sources = np.array([page.source for page in pages], np.int32)
-    return Cuts._make((values, is_blurred, starts, counts, *flags, sources))
+            run = slice(start, start + len(page.cuts))
+            values[run], is_blurred[run] = page.cuts, page.is_blurred
+    return Cuts(
+        values=values,
+        is_blurred=is_blurred,
+        starts=starts,
+        counts=counts,
+        has_missing=np.array([page.has_missing for page in pages], bool),
+        is_categorical=np.array([page.is_categorical for page in pages], bool),
+        sources=np.array([page.source for page in pages], np.int32),
+        is_complete=np.array([page.is_complete for page in pages], bool),
+    )
 
 
 def working_dtype(dtype: np.dtype) -> np.dtype:
@@ -88,7 +118,7 @@ def working_dtype(dtype: np.dtype) -> np.dtype:
 def cuts_for(features: np.dtype, cuts: Cuts) -> Cuts:
     """The cuts in the type in which to compare them with such features.
 
-    It is the coarser of the two, since a cut is a training value: 0.1 must equal float32(0.1).
+    It is the coarser of the two, so that 0.1 and float32(0.1) lie on one side of every cut.
     """
     dtypes = {cuts.values.dtype, working_dtype(features)}
     if len(dtypes) == 1:

@@ -2,8 +2,9 @@
 
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import numpy as np
@@ -12,12 +13,14 @@ from jax.typing import ArrayLike
 from jaxboost.data import arrays, binning, tables
 from jaxboost.data.batches import Folder, mapped_zeros, spool
 from jaxboost.data.bins import Bins, Columns
+from jaxboost.data.conform import conform
 from jaxboost.data.cuts import MAX_BINS, Cuts, working_dtype
 from jaxboost.data.on_device import cuts_on_device
 from jaxboost.data.presorted import Presorted, presort
 from jaxboost.data.quantiles import find_cuts
-from jaxboost.data.schema import Matrix, Schema, conform
+from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.targets import Targets
+from jaxboost.data.unseen import WidenedColumns, columns_with_missing
 
 LARGEST_MAX_BIN = 1 << 16
 
@@ -26,6 +29,11 @@ def _checked(max_bin: int) -> int:
     if not isinstance(max_bin, int | np.integer) or not 2 <= max_bin <= LARGEST_MAX_BIN:
         raise ValueError(f"max_bin must be an integer from 2 to {LARGEST_MAX_BIN}, not {max_bin!r}")
     return int(max_bin)
+
+
+class _Selection(NamedTuple):
+    whole: "weakref.ref[Dataset]"
+    rows: np.ndarray
 
 
 class Dataset(Targets):
@@ -45,10 +53,13 @@ class Dataset(Targets):
         missing: A value of X that means missing, as NaN does; or `"absent"` for the absent entries
             of a sparse matrix, which are otherwise 0.
         categorical: The names or numbers of columns to take for categories, besides those of text
-            or of a categorical type.
+            or of a categorical type. An ordered one keeps its order unless it is listed.
     """
 
     own_rows = slice(None)  # those whose features this process has
+    # Where the cuts came from, if not from X itself, so that `released` can find them again.
+    batch_sizes: tuple[int, ...] = ()
+    taken_from: _Selection | None = None
 
     def __init__(
         self,
@@ -90,12 +101,11 @@ class Dataset(Targets):
                 no names, and vanish with the `Dataset`.
             max_bin: As for `Dataset`, and so are the rest.
         """
-        X, schema, cuts, targets = spool(batches, folder, _checked(max_bin), missing, categorical)
-        data, allocate = (
-            cls.of_parts(X, schema, targets, max_bin),
-            functools.partial(mapped_zeros, folder, dtype=np.uint8),
-        )
-        data.cuts, data.bins = cuts, binning.bin_for_growth(X, cuts, data.n_padded, None, allocate)
+        table = spool(batches, folder, _checked(max_bin), missing, categorical)
+        data = cls.of_parts(table.X, table.schema, table.targets, max_bin)
+        data.cuts, data.batch_sizes = table.cuts, table.batch_sizes
+        allocate = functools.partial(mapped_zeros, folder, dtype=np.uint8)
+        data.bins = binning.bin_for_growth(table.X, table.cuts, data.n_padded, None, allocate)
         return data
 
     @staticmethod
@@ -112,9 +122,8 @@ class Dataset(Targets):
         return f"Dataset({len(self)} rows, {self.schema.n_features} features)"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("bins", "presorted")
-        }
+        left_out = ("bins", "presorted", "taken_from")
+        return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @functools.cached_property
     def cuts(self) -> Cuts:
@@ -132,11 +141,13 @@ class Dataset(Targets):
 
     @functools.cached_property
     def presorted(self) -> Presorted:
-        return presort(self.X, self.n_padded, self.is_narrow)
+        is_complete = ~columns_with_missing(self.X, self.counted)
+        return presort(self.X, self.n_padded, self.is_narrow, is_complete)
 
-    def binned_like(self, training: "Dataset") -> Columns:
+    def binned_like(self, training: "Dataset") -> Columns | WidenedColumns:
         """These rows' bins under another set's cuts, for routing them through its trees."""
-        if self.X is training.X:
+        # Rows of weight 0 had no say in the cuts, so they may hold missing values that have no bin.
+        if self.X is training.X and (self is training or isinstance(training.counted, slice)):
             return training.bins.columns
         if vars(self).get("cuts") is training.cuts:
             return self.bins.columns
@@ -151,6 +162,10 @@ class Dataset(Targets):
         part = super().subset(numbers)
         part.X, part.cuts, part.n_padded = self.X[numbers], self.cuts, max(part.n_padded, n_padded)
         part.bins = binning.take_rows(self.bins, numbers, part.X, self.cuts, part.n_padded)
+        part.batch_sizes, part.taken_from = (), _Selection(weakref.ref(self), numbers)
+        if self.cuts.has_missing.any():
+            is_complete = ~columns_with_missing(part.X, part.counted)
+            part.bins = binning.with_complete_columns(part.bins, self.cuts, is_complete)
         return part
 
     def with_max_bin(self, max_bin: int) -> Self:
@@ -179,4 +194,5 @@ class Dataset(Targets):
     def _unbinned(self) -> Self:
         other = copy.copy(self)
         vars(other).pop("cuts", None)
+        other.batch_sizes = ()
         return other

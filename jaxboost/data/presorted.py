@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int32, UInt32
 
-from jaxboost.data.schema import as_floats
+from jaxboost.data.arrays import as_floats
 from jaxboost.native.host import aligned_zeros, map_on_cores, require_memory
 
 ROW, RANK = range(2)
@@ -31,6 +31,7 @@ class Presorted(NamedTuple):
     is_narrow: Bool[Array, ""]  # whether thresholds are to be float32
     sources: Int32[Array, " features"]
     all_sources: Bool[Array, " features"]
+    unseen_bins: Int32[Array, " features"]  # 1 if no row that counts has a missing value, else 0
 
     @property
     def n_rows(self) -> int:
@@ -58,7 +59,9 @@ def values_of(X: Any, n_padded: int, is_narrow: bool) -> Values:
     return _as_values(_by_column(X, n_padded, is_narrow))
 
 
-def presort(X: Any, n_padded: int, is_narrow: bool) -> Presorted:
+def presort(
+    X: Any, n_padded: int, is_narrow: bool, is_complete: Bool[np.ndarray, " features"]
+) -> Presorted:
     values = _by_column(X, n_padded, is_narrow)
     entries = aligned_zeros((*values.shape, 2), np.int32)
 
@@ -74,6 +77,5 @@ def presort(X: Any, n_padded: int, is_narrow: bool) -> Presorted:
         np.arange(len(values), dtype=np.int32),
     )
     flags = (has_missing, np.ones(1 + has_missing.any(), bool), np.bool_(is_narrow))
-    return Presorted(
-        _as_values(values), *jax.device_put((entries, *flags, features, features >= 0))
-    )
+    layout = (entries, *flags, features, features >= 0, is_complete.astype(np.int32))
+    return Presorted(_as_values(values), *jax.device_put(layout))

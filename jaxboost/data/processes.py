@@ -10,8 +10,9 @@ from jax.experimental import multihost_utils
 
 from jaxboost.data import binning, sketch
 from jaxboost.data.bins import padded_size
+from jaxboost.data.conform import conform
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.schema import Schema, conform
+from jaxboost.data.schema import Schema
 from jaxboost.data.targets import Targets, joined_targets
 
 Value = TypeVar("Value")

@@ -1,15 +1,19 @@
-"""Choosing cuts: exact weighted quantiles, in the features' own type."""
+"""Choosing cuts: exact weighted quantiles, in the features' own type.
 
-from collections.abc import Iterator
+The pages that are found here cut at training values; `midpoints` then moves those cuts.
+"""
+
+from collections.abc import Callable, Iterator
 
 import numpy as np
 from jaxtyping import Bool, Float, Int64, Real
 
 from jaxboost.data import cuts as paging
 from jaxboost.data.cuts import CATEGORIES_PER_PAGE, MAX_BINS, Cuts, Page, working_dtype
+from jaxboost.data.midpoints import pack_midway
 from jaxboost.data.schema import Matrix, Schema
+from jaxboost.data.shares import WeightBelow, fair_cuts
 from jaxboost.data.sparse import SparseTable
-from jaxboost.native.compiler import kernel
 from jaxboost.native.host import core_count, map_on_cores
 
 MAX_CATEGORIES = 64 * CATEGORIES_PER_PAGE
@@ -18,26 +22,8 @@ _COPIED_FEATURES = 16  # a cache line of float32: each pass over the table uses 
 _CELLS_PER_COPY = 1 << 14
 
 Weights = Float[np.ndarray, " rows"] | None
-
-
-@kernel
-def _choose_starts(weight_below: np.ndarray, total: float, chosen: np.ndarray) -> int:
-    """Choose the distinct values that start a bin; `weight_below` omits the smallest value.
-
-    Each bin aims at an equal share of the weight that is left, so a heavy value uses up one bin
-    and not many.
-    """
-    count, index, used = 0, 0, 0.0
-    while count < chosen.size and index < weight_below.size:
-        if weight_below.size - index > chosen.size - count:
-            target = used + (total - used) / (chosen.size - count + 1)
-            while index + 1 < weight_below.size and (
-                weight_below[index] + weight_below[index + 1] < 2 * target
-            ):
-                index += 1
-        chosen[count], used = index, weight_below[index]
-        count, index = count + 1, index + 1
-    return count
+# From the weight below each gap, the total weight and the number of cuts, to the chosen gaps.
+ChooseCuts = Callable[[WeightBelow, float, int], Int64[np.ndarray, " cuts"]]
 
 
 def _is_blurred(
@@ -67,9 +53,13 @@ def _clear_of_blur(
 
 
 def column_cuts(
-    source: int, column: Real[np.ndarray, " rows"], weight: Weights, max_bin: int
+    source: int,
+    column: Real[np.ndarray, " rows"],
+    weight: Weights,
+    max_bin: int,
+    choose: ChooseCuts,
 ) -> Page:
-    """It may sort the column in place."""
+    """Find the value that starts each bin but the first. This may sort the column in place."""
     if weight is None:
         column.sort()
     else:
@@ -85,23 +75,32 @@ def column_cuts(
     if len(starts) > n_cuts:
         running = None if weight is None else np.cumsum(weight[: len(column)], dtype=np.float64)
         weight_below = starts if running is None else running[starts - 1]
-        total, chosen = (
-            float(len(column) if running is None else running[-1]),
-            np.empty(n_cuts, int),
-        )
-        chosen = chosen[: _choose_starts(weight_below, total, chosen)]
+        total = float(len(column) if running is None else running[-1])
+        chosen = choose(weight_below, total, n_cuts)
         starts = starts[_clear_of_blur(column, starts, weight_below, chosen, total / max_bin / 4)]
-    is_exact = column.dtype == np.float32
-    return Page(source, column[starts], not is_exact and _is_blurred(column, starts), has_missing)
+    return Page(
+        source,
+        cuts=column[starts],
+        is_blurred=column.dtype != np.float32 and _is_blurred(column, starts),
+        has_missing=has_missing,
+        is_complete=not has_missing,
+        below=column[starts - 1],
+        holds_infinity=len(column) > 0 and paging.is_infinite(column[-1]),
+    )
 
 
-def category_pages(source: int, counts: Float[np.ndarray, " categories"]) -> Iterator[Page]:
+def category_pages(
+    source: int, counts: Float[np.ndarray, " categories"], has_missing: bool
+) -> Iterator[Page]:
     """Beyond the first page, the codes end with the last that occurs twice."""
-    counts = np.array(counts[:MAX_CATEGORIES])
-    counts[:CATEGORIES_PER_PAGE] *= 2
-    n_used = 1 + int(np.flatnonzero(counts >= 2).max(initial=-1))
+    is_kept = counts[:MAX_CATEGORIES] >= 2
+    is_kept[:CATEGORIES_PER_PAGE] = counts[:CATEGORIES_PER_PAGE] >= 1
+    n_used = 1 + int(np.flatnonzero(is_kept).max(initial=-1))
     for first in range(0, max(n_used, 1), CATEGORIES_PER_PAGE):
-        yield paging.category_page(source, first, min(n_used - first, CATEGORIES_PER_PAGE))
+        n_categories = min(n_used - first, CATEGORIES_PER_PAGE)
+        # Later categories share a page's last bin with missing values.
+        is_complete = not has_missing and not counts[first + n_categories :].any()
+        yield paging.category_page(source, first, n_categories)._replace(is_complete=is_complete)
 
 
 def _exactly_summable(weight: Weights) -> Weights:
@@ -112,7 +111,9 @@ def _exactly_summable(weight: Weights) -> Weights:
     return np.round(np.ldexp(weight.astype(np.float64), 51 - exponent))
 
 
-def _dense_pages(X: np.ndarray, schema: Schema, weight: Weights, max_bin: int) -> list[Page]:
+def _dense_pages(
+    X: np.ndarray, schema: Schema, weight: Weights, max_bin: int, choose: ChooseCuts
+) -> list[Page]:
     (n_rows, n_features), dtype = X.shape, working_dtype(X.dtype)
     kept = slice(None) if weight is None or weight.all() else weight > 0
     weight = None if weight is None else weight[kept]
@@ -125,8 +126,9 @@ def _dense_pages(X: np.ndarray, schema: Schema, weight: Weights, max_bin: int) -
         if source in schema.categories:
             present = ~np.isnan(column)
             repeats = None if weight is None else np.maximum(weight[present], 1)
-            return category_pages(source, np.bincount(column[present].astype(np.intp), repeats))
-        return paging.pages_of(column_cuts(source, column, whole, max_bin))
+            counts = np.bincount(column[present].astype(np.intp), repeats)
+            return category_pages(source, counts, not present.all())
+        return paging.pages_of(column_cuts(source, column, whole, max_bin, choose))
 
     def group_pages(first: int) -> list[Page]:
         group = X[:, first : first + width]
@@ -139,7 +141,7 @@ def _dense_pages(X: np.ndarray, schema: Schema, weight: Weights, max_bin: int) -
     return [page for group in groups for page in group]
 
 
-def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
+def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int, choose: ChooseCuts) -> list[Page]:
     """A column's absent entries count as one heavy value. Empty columns get no feature."""
     if weight is not None and not weight.all():
         X, weight = X[weight > 0], weight[weight > 0]
@@ -154,12 +156,12 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
     is_flag = (
         (lowest == highest) & (lengths[sources] < len(X)) & (np.abs(lowest) > 1e-30) & (X.fill == 0)
     )
-    flag_cuts = dict(
-        zip(sources[is_flag].tolist(), np.maximum(lowest, fill)[is_flag, None], strict=True)
-    )
+    flag_values = np.sort(np.column_stack([lowest, np.zeros_like(lowest)])[is_flag], axis=1)
+    flags = dict(zip(sources[is_flag].tolist(), flag_values, strict=True))
     for source in sources.tolist() or [0]:
-        if source in flag_cuts:
-            pages.append(Page(source, flag_cuts[source]))
+        if source in flags:
+            pair = flags[source]
+            pages.append(Page(source, cuts=pair[1:], is_complete=True, below=pair[:1]))
             continue
         entries = slice(ends[source], ends[source + 1])
         column, is_full = values[entries], entries.stop - entries.start == len(X)
@@ -171,12 +173,19 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int) -> list[Page]:
             column, own = np.unique(column, return_counts=True)
         if not is_full:
             column, own = np.concatenate([column, fill]), np.concatenate([own, [total - own.sum()]])
-        pages += paging.pages_of(column_cuts(source, column, own, max_bin))
+        pages += paging.pages_of(column_cuts(source, column, own, max_bin, choose))
     return pages
+
+
+def find_pages(
+    X: Matrix, schema: Schema, weight: Weights, max_bin: int, choose: ChooseCuts
+) -> list[Page]:
+    if isinstance(X, SparseTable):
+        return _sparse_pages(X, weight, max_bin, choose)
+    return _dense_pages(X, schema, weight, max_bin, choose)
 
 
 def find_cuts(X: Matrix, schema: Schema, weight: Weights, max_bin: int) -> Cuts:
     """Cuts that give each numeric column at most `max_bin` bins of values. Weight 0 has no say."""
-    if isinstance(X, SparseTable):
-        return paging.pack_cuts(_sparse_pages(X, weight, max_bin), working_dtype(X.dtype))
-    return paging.pack_cuts(_dense_pages(X, schema, weight, max_bin), working_dtype(X.dtype))
+    pages = find_pages(X, schema, weight, max_bin, fair_cuts)
+    return pack_midway(pages, working_dtype(X.dtype), schema.narrow)

@@ -1,29 +1,50 @@
-"""What a table's columns mean, and putting another table into the same terms."""
+"""What a table's columns mean."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Real
+from jaxtyping import Real
 
+from jaxboost.data.categories import (
+    MIXED,
+    UNSEEN,
+    Category,
+    CategoryType,
+    codes_of,
+    is_text,
+    joined_type,
+)
+from jaxboost.data.sentinels import spellings
 from jaxboost.data.sparse import SparseTable
 
 Matrix = Real[np.ndarray, "rows features"] | SparseTable
-Category = str | float
 
-_EXACT_INTEGERS = 2**53
+# What a column of times holds. Files of format 2 have DATES, and do not say which.
+NAIVE_DATES, ZONED_DATES = "dates without a time zone", "dates with a time zone"
+DATES, DURATIONS = "dates", "durations"
+
+DENSE, MASKED, SPARSE = "dense", "masked", "sparse"
 
 
 class Schema(NamedTuple):
-    """It goes with a matrix of numbers, in which NaN is missing."""
+    """It goes with a matrix of numbers, in which NaN is missing.
+
+    A column in `categories` or `levels` holds places in its tuple. Trees split the first kind into
+    sets, and the second, which is ordered, as they do numbers.
+    """
 
     n_features: int
     names: tuple[str, ...] | None = None
     missing: float = np.nan  # a value of the user's that has become NaN
     absent_is_missing: bool = False  # in a sparse matrix
-    categories: Mapping[int, tuple[Category, ...]] = {}  # such a column holds places in these
-    times: Mapping[int, str] = {}  # columns of "dates" or "durations", which hold seconds
+    categories: Mapping[int, tuple[Category, ...]] = {}
+    times: Mapping[int, str] = {}  # columns of dates or durations, which hold seconds
     narrow: tuple[int, ...] = ()  # columns that were float32, if others were not
+    levels: Mapping[int, tuple[Category, ...]] = {}
+    category_types: Mapping[int, CategoryType] = {}  # of the columns in `categories` and `levels`
+    container: str = DENSE
+    incomplete: tuple[int, ...] = ()  # the columns of a sparse matrix that store a missing value
 
     def name(self, index: int) -> str:
         return self.names[index] if self.names else f"f{index}"
@@ -40,33 +61,29 @@ class Schema(NamedTuple):
             return int(column)
         raise ValueError(f"{listed_in} lists {column!r}, which is no column's name or number")
 
+    @property
+    def coded(self) -> dict[int, tuple[Category, ...]]:
+        """What the codes stand for in each column that holds codes, ordered or not."""
+        return {**self.categories, **self.levels}
 
-def as_floats(name: str, values: Real[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
-    """Numbers that can stand beside NaN."""
-    if values.dtype.kind == "f":
-        return values
-    floats = values.astype(np.float64)
-    is_large = values.itemsize == 8 and values.size and np.abs(floats).max() >= _EXACT_INTEGERS
-    if is_large and len(np.unique(floats)) < len(np.unique(values)):
-        raise ValueError(
-            f"{name} holds integers beyond 2**53 that floats cannot tell apart; subtract a constant"
-        )
-    return floats
+    def values_of(self, index: int) -> tuple[Category, ...] | None:
+        """What a column's codes stand for, if it holds codes."""
+        return self.categories.get(index, self.levels.get(index))
 
+    def type_of(self, index: int) -> CategoryType:
+        return self.category_types.get(index, CategoryType())
 
-def without_sentinel(name: str, values: np.ndarray, missing: float) -> np.ndarray:
-    if np.isnan(missing) or not (is_missing := values == missing).any():
-        return values
-    return values.__array_namespace__().where(is_missing, np.nan, as_floats(name, values))
+    def kind_of(self, index: int) -> str:
+        return "text" if is_text(self.values_of(index) or ()) else self.times.get(index, "numbers")
 
 
-def order_of(own: Schema, target: Schema) -> list[int] | None:
+def order_of(given: Schema, target: Schema) -> list[int] | None:
     """Where the target's columns are, if not in the same places. Names count if both have them."""
-    names, expected = own.names, target.names
+    names, expected = given.names, target.names
     if names is None or expected is None or names == expected:
-        if own.n_features != target.n_features:
+        if given.n_features != target.n_features:
             raise ValueError(
-                f"X has {own.n_features} features, but the training data had {target.n_features}"
+                f"X has {given.n_features} features, but the training data had {target.n_features}"
             )
         return None
     if sorted(names) != sorted(expected):
@@ -78,97 +95,65 @@ def order_of(own: Schema, target: Schema) -> list[int] | None:
     return [place[name] for name in expected]
 
 
-def _looked_up(codes: Float[np.ndarray, " rows"], table: Any) -> Float[np.ndarray, " rows"]:
-    return np.append(np.array(table, float), np.nan)[np.nan_to_num(codes, nan=-1).astype(int)]
+def check_kind(given: Schema, place: int, target: Schema, index: int) -> None:
+    """Refuse a column that holds another kind of thing than it did in training."""
+    kind, expected = given.kind_of(place), target.kind_of(index)
+    if kind == expected or (expected == DATES and kind in (NAIVE_DATES, ZONED_DATES)):
+        return
+    is_mixed = MIXED in (given.type_of(place).dtype, target.type_of(index).dtype)
+    if is_mixed and target.values_of(index) is not None and place not in given.times:
+        return
+    advice = ""
+    if {kind, expected} == {NAIVE_DATES, ZONED_DATES}:
+        advice = "; say which moments they are, with tz_localize or tz_convert"
+    raise TypeError(
+        f"column {target.name(index)!r} holds {kind}, but held {expected} in training{advice}"
+    )
 
 
-def kind_of(schema: Schema, index: int) -> str:
-    if any(isinstance(own, str) for own in schema.categories.get(index, ())[:1]):
-        return "text"
-    return schema.times.get(index, "numbers")
+def _new_categories(known: Schema, index: int, given: Schema, place: int) -> tuple[Category, ...]:
+    """Those of a given column that the known one lacks."""
+    old, values = known.values_of(index) or (), given.values_of(place) or ()
+    if not (old and values):
+        return values
+    check_kind(given, place, known, index)
+    dtypes = given.type_of(place).dtype, known.type_of(index).dtype
+    codes = codes_of(known.name(index), values, dtypes[0], old, dtypes[1])
+    new = tuple(value for value, code in zip(values, codes, strict=True) if code == UNSEEN)
+    if is_text(new) and not is_text(old):
+        raise TypeError(f"column {known.name(index)!r} holds text, but held numbers in training")
+    return tuple(map(str, new)) if is_text(old) else new
 
 
-def _at_top_of_rounding(values: Float[np.ndarray, " rows"]) -> Float[np.ndarray, " rows"]:
-    """So that a float32 reaches every float64 threshold that rounds to it: 0.7 must equal 0.7."""
-    with np.errstate(over="ignore", invalid="ignore"):
-        above = np.nextafter(values.astype(np.float32), np.float32(np.inf)).astype(np.float64)
-        top = np.nextafter((values + above) / 2, -np.inf)
-    return np.where(np.isfinite(above) & np.isfinite(values), top, values)
-
-
-def _conformed_column(values: np.ndarray, own: Schema, at: int, target: Schema, index: int) -> Any:
-    given, wanted = own.categories.get(at), target.categories.get(index)
-    if np.isnan(values).all() or wanted == ():
-        return np.nan
-    if kind_of(own, at) != kind_of(target, index):
-        raise TypeError(
-            f"column {target.name(index)!r} holds {kind_of(own, at)}, but held "
-            f"{kind_of(target, index)} in training"
-        )
-    if wanted is not None:
-        if given is None:
-            distinct, values = np.unique(values, return_inverse=True)
-            given = tuple(distinct.tolist())
-        code = {category: code for code, category in enumerate(wanted)}
-        return _looked_up(values, [code.get(category, np.nan) for category in given])
-    values = values if given is None else _looked_up(values, given)
-    if index in target.narrow:
-        with np.errstate(over="ignore"):
-            return values.astype(np.float32)
-    return _at_top_of_rounding(values) if at in own.narrow else values
-
-
-def _with_sentinel(X: Matrix, own: Schema, target: Schema) -> Matrix:
-    """A table that names no missing value of its own takes the target's."""
-    if not np.isnan(own.missing) or own.absent_is_missing:
-        return X
-    if isinstance(X, SparseTable):
-        return X.with_missing(target.missing, target.absent_is_missing)
-    cleaned = without_sentinel("X", X, target.missing)
-    if cleaned is not X and own.categories:
-        cleaned[:, list(own.categories)] = X[:, list(own.categories)]
-    return cleaned
-
-
-def conform(X: Matrix, own: Schema, target: Schema, is_training: bool = False) -> Matrix:
-    """The matrix with the target's columns and categories. Unknown categories are missing.
-
-    If it `is_training`, it is a part of the table that the target describes.
-    """
-    own = own._replace(narrow=()) if is_training else own
-    order, X = order_of(own, target), _with_sentinel(X, own, target)
-    if isinstance(X, SparseTable):
-        if target.categories or target.times:
-            raise TypeError("X is a sparse matrix, but training had categories or dates")
-        return X
-    places = order or range(target.n_features)
-    special = {*own.categories, *own.times, *own.narrow}
-    indices = {*target.categories, *target.times, *target.narrow}
-    indices.update(index for index, at in enumerate(places if special else ()) if at in special)
-    if order is None and (not indices or own[4:] == target[4:]):
-        return X
-    conformed = np.asarray(X)[:, places]
-    conformed = as_floats("X", conformed) if indices else conformed
-    conformed = conformed.astype(np.float32) if conformed.dtype == np.float16 else conformed
-    for index in indices:
-        column = conformed[:, index]
-        column[:] = _conformed_column(column, own, places[index], target, index)
-    return conformed
-
-
-def with_new_categories(known: Schema, own: Schema) -> Schema:
+def with_new_categories(known: Schema, given: Schema) -> Schema:
     """The known schema, in which the other's new categories follow the old."""
-    places = order_of(own, known) or range(known.n_features)
-    categories = {
-        index: tuple(dict.fromkeys((*old, *own.categories.get(places[index], ()))))
-        for index, old in known.categories.items()
-    }
-    sentinels = {schema.missing for schema in (known, own) if not np.isnan(schema.missing)}
-    if len(sentinels) > 1:
-        raise ValueError(f"missing is {own.missing}, but init_model had {known.missing}")
+    places = order_of(given, known) or range(known.n_features)
+    categories, category_types = dict(known.categories), dict(known.category_types)
+    for index, old in known.coded.items():
+        place = places[index]
+        new = _new_categories(known, index, given, place)
+        if index in categories:
+            categories[index] = old + new
+        elif new:
+            raise ValueError(
+                f"column {known.name(index)!r} is ordered, and init_model has no place in its "
+                f"order for {new[0]!r}"
+            )
+        if place in given.category_types:
+            new_type = given.category_types[place]
+            category_types[index] = joined_type(category_types.get(index, new_type), new_type)
+    if np.isnan(known.missing):
+        missing = given.missing
+    elif np.isnan(given.missing) or given.missing in spellings(known.missing):
+        missing = known.missing
+    else:
+        raise ValueError(f"missing is {given.missing}, but init_model had {known.missing}")
     return known._replace(
         categories=categories,
-        names=known.names or own.names,
-        missing=next(iter(sentinels), np.nan),
-        absent_is_missing=known.absent_is_missing or own.absent_is_missing,
+        category_types=category_types,
+        names=known.names or given.names,
+        missing=missing,
+        absent_is_missing=known.absent_is_missing or given.absent_is_missing,
+        container=given.container,
+        incomplete=given.incomplete,
     )

@@ -1,11 +1,15 @@
 """A SciPy sparse matrix, with what its absent entries mean."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Real
 
 from jaxboost.data import arrays
+from jaxboost.data.sentinels import without_sentinel
+from jaxboost.native.host import require_memory
 
 MAX_ENTRIES = 2_000_000_000  # their numbers are 32-bit
 MAX_SPARSE_FEATURES = 1 << 24
@@ -34,10 +38,39 @@ class SparseTable:
     def with_missing(self, missing: float, absent_is_missing: bool) -> "SparseTable":
         if np.isnan(missing) and not absent_is_missing:
             return self
+        values = without_sentinel("X", self.matrix.data, missing)
+        if absent_is_missing or missing == 0:
+            return self._with_values(arrays.as_floats("X", values), np.nan)
+        return self._with_values(values, self.fill)
+
+    def rounded_to_float32(self, columns: Sequence[int]) -> "SparseTable":
+        """The table with some columns' values rounded, in float64."""
+        if self.dtype == np.float32:
+            return self
+        values = self.matrix.data.astype(np.float64)
+        is_rounded = np.isin(self.matrix.indices, columns)
+        with np.errstate(over="ignore"):
+            values[is_rounded] = values[is_rounded].astype(np.float32)
+        return self._with_values(values, self.fill)
+
+    def columns_with_missing(self) -> Bool[np.ndarray, " features"]:
+        indices, n_features = self.matrix.indices, self.shape[1]
+        has_missing = np.zeros(n_features, bool)
+        has_missing[indices[np.isnan(self.matrix.data)]] = True
+        if np.isnan(self.fill):
+            has_missing |= np.bincount(indices, minlength=n_features) < len(self)
+        return has_missing
+
+    def to_dense(self) -> Real[np.ndarray, "rows features"]:
+        require_memory(len(self) * self.shape[1] * self.dtype.itemsize, "X as a dense matrix")
+        entries = self.matrix.tocoo()
+        dense = np.full(self.shape, self.fill, self.dtype)
+        dense[entries.row, entries.col] = entries.data
+        return dense
+
+    def _with_values(self, values: Real[np.ndarray, " entries"], fill: float) -> "SparseTable":
         old = self.matrix
-        values = np.where(old.data == missing, np.nan, old.data)
-        matrix = type(old)((values, old.indices, old.indptr), old.shape)
-        return SparseTable(matrix, np.nan if absent_is_missing or missing == 0 else self.fill)
+        return SparseTable(type(old)((values, old.indices, old.indptr), old.shape), fill)
 
 
 def as_sparse_table(X: Any) -> SparseTable:

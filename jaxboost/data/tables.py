@@ -2,17 +2,20 @@
 
 import collections
 import numbers
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from jaxtyping import Float
 
 from jaxboost.data import arrays
+from jaxboost.data.arrays import as_features, as_floats
 from jaxboost.data.columns import Column, from_array, from_series
+from jaxboost.data.conform import conform
 from jaxboost.data.on_device import stays_on_device
-from jaxboost.data.schema import Matrix, Schema, as_floats, conform, without_sentinel
-from jaxboost.data.sparse import as_sparse_table
+from jaxboost.data.schema import MASKED, SPARSE, Matrix, Schema, order_of
+from jaxboost.data.sentinels import without_sentinel
+from jaxboost.data.sparse import SparseTable, as_sparse_table
 from jaxboost.native.host import require_memory
 
 ABSENT = "absent"
@@ -20,22 +23,42 @@ ABSENT = "absent"
 _FEWEST_SUSPECT_NUMBERS = 20
 
 
-def _as_array(X: Any) -> np.ndarray:
-    """Text among a list's numbers must not turn them all into text."""
+def _as_array(X: Any, has_categories: bool) -> np.ndarray:
+    """An array, perhaps masked, in which no entry of a list has been altered to suit the others.
+
+    NumPy would turn numbers beside text into text, and round 64-bit ids beside floats.
+    """
+    is_list = isinstance(X, list | tuple)
     try:
-        array = X if isinstance(X, np.ndarray) else np.asarray(X)
+        if is_list and len(X) and isinstance(X[0], np.ma.MaskedArray):
+            return np.ma.stack(X)
+        array = X if isinstance(X, np.ma.MaskedArray) else np.asarray(X)
     except ValueError as error:
         raise TypeError(f"X must be a rectangular array: {error}") from error
-    if array.dtype.kind in "OUTMm":
-        return np.asarray(X, object) if isinstance(X, list | tuple) else array
-    return arrays.as_numbers("X", array)
+    kind = array.dtype.kind
+    may_hold_ids = has_categories and array.dtype == np.float64
+    if is_list and (kind in "SUT" or (may_hold_ids and (np.abs(array) >= 2.0**53).any())):
+        return np.asarray(X, object)
+    return array if kind in "biufOSUTMm" else as_features("X", array)
 
 
-def _split(X: Any) -> tuple[tuple[str, ...] | None, Any]:
+def _as_column(column: Any, has_categories: bool) -> Any:
+    """A narwhals series if it is a series, whose type says more than NumPy's would; or an array."""
+    if not isinstance(column, np.ndarray | list | tuple):
+        import narwhals as nw
+
+        series = nw.from_native(column, pass_through=True, allow_series=True)
+        if isinstance(series, nw.Series):
+            return series
+    return _as_array(column, has_categories)
+
+
+def _split(X: Any, has_categories: bool) -> tuple[tuple[str, ...] | None, Any]:
     """The names, and either a two-dimensional array or a list of columns."""
     if isinstance(X, Mapping):
-        columns = [_as_array(own) for own in X.values()]
-        if len({own.shape for own in columns}) != 1 or columns[0].ndim != 1:
+        columns = [_as_column(column, has_categories) for column in X.values()]
+        shapes = {column.shape for column in columns}
+        if len(shapes) != 1 or len(columns[0].shape) != 1:
             raise ValueError("the columns in X must be lists of one length")
         return tuple(map(str, X)), columns
     if not isinstance(X, np.ndarray | list | tuple):
@@ -47,7 +70,7 @@ def _split(X: Any) -> tuple[tuple[str, ...] | None, Any]:
         if isinstance(frame, nw.DataFrame):
             arrays.check_shape(frame.shape)
             return tuple(map(str, frame.columns)), list(frame.iter_columns())
-    array = _as_array(X)
+    array = _as_array(X, has_categories)
     arrays.check_shape(array.shape)
     return None, array
 
@@ -64,8 +87,9 @@ def _joined(columns: Sequence[Column], labels: Sequence[str]) -> tuple[np.ndarra
         dtype = np.int64
     require_memory(n_rows * len(columns) * np.dtype(dtype).itemsize, "X as one matrix")
     matrix = np.empty((n_rows, len(columns)), dtype, order="F")
-    for index, (values, categories, *_) in enumerate(columns):
-        if categories is not None:
+    for index, column in enumerate(columns):
+        values = column.values
+        if column.categories is not None:
             values = np.where(values < 0, np.nan, values)
         matrix[:, index] = values if dtype == np.int64 else as_floats(labels[index], values)
     return matrix, () if dtype == np.float32 else narrow
@@ -81,7 +105,7 @@ def _is_number(text: Any) -> bool:
 def _refuse_numbers_as_text(label: str, column: Column) -> None:
     """One stray "?" makes a reader take a column of numbers for text."""
     some = (column.categories or ())[:1000]
-    if column.is_declared or len(some) < _FEWEST_SUSPECT_NUMBERS:
+    if column.category_type.is_coded or len(some) < _FEWEST_SUSPECT_NUMBERS:
         return
     others = [own for own in some if not _is_number(own)]
     if len(others) < 0.1 * len(some):
@@ -100,55 +124,94 @@ def _sentinel(missing: Any) -> tuple[float, bool]:
     return np.nan, True
 
 
-def read(X: Any, missing: Any, categorical: Any = None) -> tuple[Matrix, Schema]:
-    """`categorical` is None when reading for prediction, where the model says what is."""
-    sentinel, is_absent = _sentinel(missing)
-    listed = (
-        [categorical]
-        if isinstance(categorical, str | int)
-        else ()
-        if categorical is None
-        else categorical
-    )
-    if hasattr(X, "tocsr"):
-        if len(listed):
-            raise ValueError("a sparse matrix cannot have categorical columns")
-        table = as_sparse_table(X).with_missing(sentinel, is_absent)
-        return table, Schema(table.shape[1], None, sentinel, is_absent)
-    if stays_on_device(X) and not len(listed):
-        arrays.check_shape(X.shape)
-        return without_sentinel("X", X, sentinel), Schema(X.shape[1], None, sentinel, is_absent)
-    names, parts = _split(X)
-    is_array = isinstance(parts, np.ndarray)
-    schema = Schema(parts.shape[1] if is_array else len(parts), names, sentinel, is_absent)
-    if names and len(set(names)) < len(names):
-        raise ValueError(
-            f"X has two columns called {collections.Counter(names).most_common(1)[0][0]!r}"
-        )
-    declared = {schema.place_of(column, "categorical") for column in listed}
-    if is_array and parts.dtype.kind in "biuf" and not declared:
-        return without_sentinel("X", parts, sentinel), schema
-
-    labels = [f"column {names[at] if names else at!r} of X" for at in range(schema.n_features)]
+def _read_columns(
+    parts: Sequence[Any], schema: Schema, declared: Collection[int], is_training: bool
+) -> tuple[np.ndarray, Schema]:
+    """Read arrays or narwhals series one by one, and join them."""
+    labels = [f"column {name!r} of X" for name in schema.names or range(schema.n_features)]
     columns = []
-    for index, (label, part) in enumerate(zip(labels, parts.T if is_array else parts, strict=True)):
-        convert = from_array if isinstance(part, np.ndarray) else from_series
-        columns.append(convert(label, part, sentinel, index in declared))
-        if categorical is not None:
-            _refuse_numbers_as_text(label, columns[-1])
+    for index, (label, part) in enumerate(zip(labels, parts, strict=True)):
+        is_declared = index in declared
+        if isinstance(part, np.ndarray):
+            column = from_array(label, part, schema.missing, is_declared)
+        else:
+            column = from_series(label, part, schema.missing, is_declared, is_training)
+        if is_training and not is_declared:
+            _refuse_numbers_as_text(label, column)
+        columns.append(column)
+
+    categories, levels, category_types, times = {}, {}, {}, {}
+    for index, column in enumerate(columns):
+        if column.time:
+            times[index] = column.time
+        if column.categories is None:
+            continue
+        category_types[index] = column.category_type
+        if column.is_ordered:
+            levels[index] = column.categories
+        else:
+            categories[index] = column.categories
     matrix, narrow = _joined(columns, labels)
     return matrix, schema._replace(
-        categories={
-            at: own.categories for at, own in enumerate(columns) if own.categories is not None
-        },
-        times={at: own.time for at, own in enumerate(columns) if own.time},
+        categories=categories,
+        levels=levels,
+        category_types=category_types,
+        times=times,
         narrow=narrow,
     )
 
 
+def _read(
+    X: Any, missing: Any, categorical: Sequence[Any], training: Schema | None
+) -> tuple[Matrix, Schema]:
+    """Columns are read as categories if they are listed, or if `training` says that they were."""
+    sentinel, is_absent = _sentinel(missing)
+    if hasattr(X, "tocsr"):
+        if len(categorical):
+            raise ValueError("a sparse matrix cannot have categorical columns")
+        table = as_sparse_table(X).with_missing(sentinel, is_absent)
+        return table, Schema(table.shape[1], None, sentinel, is_absent, container=SPARSE)
+    if stays_on_device(X) and not len(categorical):
+        arrays.check_shape(X.shape)
+        return without_sentinel("X", X, sentinel), Schema(X.shape[1], None, sentinel, is_absent)
+
+    were_coded = training.coded if training else {}
+    names, parts = _split(X, has_categories=bool(len(categorical) or were_coded))
+    is_array = isinstance(parts, np.ndarray)
+    schema = Schema(parts.shape[1] if is_array else len(parts), names, sentinel, is_absent)
+    if is_array and np.ma.is_masked(parts):
+        schema = schema._replace(container=MASKED)
+    if names and len(set(names)) < len(names):
+        raise ValueError(
+            f"X has two columns called {collections.Counter(names).most_common(1)[0][0]!r}"
+        )
+    declared = {schema.place_of(column, "categorical") for column in categorical}
+    # Floats lose nothing by being read whole, which is faster; `conform` then finds their codes.
+    if training and were_coded and not (is_array and parts.dtype.kind == "f"):
+        places = order_of(schema, training) or range(schema.n_features)
+        declared = {places[index] for index in were_coded}
+    if is_array and parts.dtype.kind in "biuf" and not declared:
+        return without_sentinel("X", as_features("X", parts), sentinel), schema
+    return _read_columns(parts.T if is_array else parts, schema, declared, training is None)
+
+
+def read(X: Any, missing: Any, categorical: Any = ()) -> tuple[Matrix, Schema]:
+    """Read a table for training."""
+    if categorical is None:
+        categorical = ()
+    listed = [categorical] if isinstance(categorical, str | int) else categorical
+    matrix, schema = _read(X, missing, listed, training=None)
+    if isinstance(matrix, SparseTable) and matrix.fill == 0:
+        incomplete = np.flatnonzero(matrix.columns_with_missing())
+        schema = schema._replace(incomplete=tuple(incomplete.tolist()))
+    return matrix, schema
+
+
 def read_like(X: Any, target: Schema) -> Matrix:
-    matrix, own = read(X, ABSENT if target.absent_is_missing else target.missing)
-    return conform(matrix, own, target)
+    """Read a table as the training table was read, and put it into that one's terms."""
+    missing = ABSENT if target.absent_is_missing else target.missing
+    matrix, schema = _read(X, missing, categorical=(), training=target)
+    return conform(matrix, schema, target)
 
 
 def by_frequency(X: Any, schema: Schema, weight: Float[np.ndarray, " rows"] | None) -> Schema:

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxboost.data.categories import Category
 from jaxboost.data.cuts import CATEGORIES_PER_PAGE
-from jaxboost.data.schema import Category, Schema
+from jaxboost.data.schema import DURATIONS, Schema
 from jaxboost.objectives.names import suggestion
 from jaxboost.trees.forest import Forest, members_of
 
@@ -54,8 +55,12 @@ def node_rows(forest: Forest, schema: Schema, first_tree: int = 0) -> Iterator[d
             yield row | {"yes": left + side, "no": left + 1 - side, "missing": left + 1 - side}
             continue
         threshold = forest.threshold[index]
-        row["threshold"] = np.inf if np.isnan(threshold) else threshold
-        row["time"] = schema.times.get(feature)
+        if feature in schema.levels:
+            levels = enumerate(schema.levels[feature])
+            row["categories"] = [level for rank, level in levels if not rank >= threshold]
+        else:
+            row["threshold"] = np.inf if np.isnan(threshold) else threshold
+            row["time"] = schema.times.get(feature)
         yield row | {
             "yes": left,
             "no": left + 1,
@@ -98,7 +103,7 @@ def question(row: dict[str, Any], most_categories: int | None = None) -> str:
     threshold = row["threshold"]
     if row["time"] is None or not abs(threshold) < _LAST_SECOND:
         return f"{name} < {threshold!s}"
-    if row["time"] == "durations":
+    if row["time"] == DURATIONS:
         return f"{name} < {threshold!s} s"
     moment = np.datetime64(round(1e6 * float(threshold)), "us")
     return f"{name} < {np.datetime_as_string(moment, 'auto')}"

@@ -1,17 +1,18 @@
 """A model in XGBoost's JSON format."""
 
 import itertools
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.data.schema import Category, Schema
+from jaxboost.data.schema import Schema
+from jaxboost.model import export_inputs
 from jaxboost.model.contents import Contents
 from jaxboost.model.describe import listed_codes
+from jaxboost.model.export_inputs import Vocabulary
 from jaxboost.trees.forest import Forest
 
 _NO_PARENT = 2**31 - 1
-_INT64 = 15  # in XGBoost's table of types
 _LARGEST = float(np.finfo(np.float32).max)
 _PLAIN = {"reg_loss_param": {"scale_pos_weight": "1"}}
 
@@ -39,9 +40,10 @@ def _objective(contents: Contents, output_margin: bool) -> tuple[str, float, dic
 
 
 def _check(forest: Forest, schema: Schema) -> None:
-    # XGBoost refuses infinite features, so a threshold may be infinite, but not become so.
+    # A threshold may be infinite, but not become so.
     overflows = np.isfinite(forest.threshold) & (np.abs(forest.threshold) > _LARGEST)
-    if (merged := (forest.left > 0) & (forest.is_blurred | overflows)).any():
+    is_blurred = forest.is_blurred & ~np.isnan(forest.threshold)
+    if (merged := (forest.left > 0) & (is_blurred | overflows)).any():
         node = int(np.argmax(merged))
         raise ValueError(
             f"XGBoost compares in float32, which merges training values of "
@@ -57,39 +59,74 @@ def _with_intercept(forest: Forest, intercept: np.ndarray) -> Forest:
     if not len(forest.sizes):
         fields = (np.zeros((len(intercept), *own.shape[1:]), own.dtype) for own in forest)
         forest = Forest(*fields)
-        forest = forest._replace(sizes=forest.sizes + 1, cover=forest.cover + 1)
+        forest = forest._replace(sizes=forest.sizes + 1, row_weight=forest.row_weight + 1)
     value, owners = forest.value.astype(np.float64), forest.owners
     is_first = (owners < len(intercept)) & (forest.left == 0)
     value[is_first, 0] += intercept[owners[is_first]]
     return forest._replace(value=value)
 
 
-def _tree(tree: Forest, number: int, n_features: int) -> dict[str, Any]:
-    """XGBoost sends unlisted categories left, so some children change places."""
-    listed = {own: listed_codes(tree, own) for own in np.flatnonzero(tree.is_categorical).tolist()}
+class _Set(NamedTuple):
+    """A split on categories."""
+
+    codes: list[int]  # those that go the other way from missing values
+    go_right: bool
+
+
+def _sets(tree: Forest, schema: Schema, vocabularies: dict[int, Vocabulary]) -> dict[int, _Set]:
+    """By node, in XGBoost's codes. It has no ordered categories, so their splits are sets too."""
+    sets = {}
+    is_categorical = tree.is_categorical
+    is_coded = (tree.left > 0) & np.isin(tree.feature, list(vocabularies))
+    for node in np.flatnonzero(is_categorical | is_coded).tolist():
+        feature = int(tree.feature[node])
+        if is_categorical[node]:
+            codes, side = listed_codes(tree, node)
+        else:
+            side = int(tree.missing_left[node])
+            is_above = np.arange(len(schema.levels[feature])) >= tree.threshold[node]
+            codes = np.flatnonzero(is_above == side).tolist()
+        if feature in vocabularies:
+            theirs = vocabularies[feature].codes
+            codes = sorted(their for code in codes for their in theirs.get(code, ()))
+        sets[node] = _Set(codes, go_right=bool(side))
+    return sets
+
+
+def _tree(tree: Forest, sets: dict[int, _Set], number: int, n_features: int) -> dict[str, Any]:
+    """One tree, in which some children change places.
+
+    XGBoost sends listed categories right. It also sends +inf right of any threshold, so a split
+    that parts missing values from all others, +inf among them, must send those others right.
+    """
+    parts_infinity = np.isnan(tree.threshold) & tree.is_blurred
+    swaps = parts_infinity.tolist()
+    for node, split in sets.items():
+        swaps[node] = not split.go_right
     order, parents, lefts = [0], [_NO_PARENT], tree.left.tolist()
     for place, node in enumerate(order):
         if lefts[node]:
-            swaps = node in listed and listed[node][1] == 0
-            order += [lefts[node] + swaps, lefts[node] + 1 - swaps]
+            order += [lefts[node] + swaps[node], lefts[node] + 1 - swaps[node]]
             parents += [place, place]
-    own = Forest(tree.sizes, *(field[order] for field in tree[1:]))
-    is_split, is_categorical = own.left > 0, own.is_categorical
+
+    is_split, is_categorical = tree.left[order] > 0, np.isin(order, list(sets))
     left = np.where(is_split, 2 * np.cumsum(is_split) - 1, -1)
-    thresholds = np.nan_to_num(own.threshold.astype(np.float32), nan=_LARGEST)
-    values = own.value[:, 0].astype(np.float32)
-    sets = [listed[order[place]][0] for place in np.flatnonzero(is_categorical)]
-    sizes = list(map(len, sets))
+    thresholds = np.where(np.isnan(tree.threshold), np.inf, tree.threshold).astype(np.float32)
+    thresholds[parts_infinity] = -np.inf
+    values = tree.value[order, 0].astype(np.float32)
+    listed = [sets[node].codes for node in order if node in sets]
+    sizes = list(map(len, listed))
     arrays = {
         "left_children": left,
         "right_children": np.where(is_split, left + 1, -1),
-        "split_indices": own.feature,
-        "split_conditions": np.where(is_split, thresholds, values),
-        "default_left": (own.missing_left | is_categorical).astype(int),
+        "split_indices": tree.feature[order],
+        "split_conditions": np.where(is_split, thresholds[order], values),
+        "default_left": ((tree.missing_left ^ parts_infinity)[order] | is_categorical).astype(int),
         "split_type": is_categorical.astype(int),
         "base_weights": values,
-        "loss_changes": own.gain,
-        "sum_hessian": own.cover,
+        "loss_changes": tree.gain[order],
+        # XGBoost and shap weigh branches by this, so their explanations are then the model's.
+        "sum_hessian": tree.row_weight[order],
         "categories_nodes": np.flatnonzero(is_categorical),
     }
     shape = {"num_nodes": len(order), "num_feature": n_features, "num_deleted": 0}
@@ -97,7 +134,7 @@ def _tree(tree: Forest, number: int, n_features: int) -> dict[str, Any]:
         "id": number,
         "tree_param": _as_text(shape | {"size_leaf_vector": 1}),
         "parents": parents,
-        "categories": [code for codes in sets for code in codes],
+        "categories": [code for codes in listed for code in codes],
         "categories_segments": list(itertools.accumulate(sizes, initial=0))[:-1],
         "categories_sizes": sizes,
     }
@@ -107,50 +144,36 @@ def _as_text(block: dict[str, Any]) -> dict[str, str]:
     return {name: str(value) for name, value in block.items()}
 
 
-def _vocabulary(name: str, categories: tuple[Category, ...]) -> dict[str, Any]:
-    if categories and all(isinstance(own, int) for own in categories):
-        return {"type": _INT64, "values": list(categories)}
-    texts = [own for own in categories if isinstance(own, str) and own.isascii()]
-    if len(texts) < len(categories):
-        raise ValueError(
-            f"XGBoost can match only whole numbers and ASCII text, which {name!r} does not hold; "
-            "export with by_code=True, and give XGBoost model.encode(X)"
-        )
-    ends = list(itertools.accumulate(map(len, texts), initial=0))
-    return {"offsets": ends if texts else [], "values": list("".join(texts).encode())}
-
-
-def _encoder(schema: Schema) -> dict[str, Any]:
-    """With this, XGBoost matches a frame's categories by value."""
-    columns: list[Any] = [schema.categories.get(index, ()) for index in range(schema.n_features)]
-    return {
-        "enc": [_vocabulary(schema.name(index), own) for index, own in enumerate(columns)],
-        "feature_segments": list(itertools.accumulate(map(len, columns), initial=0)),
-        "sorted_idx": [
-            at for own in columns for at in sorted(range(len(own)), key=own.__getitem__)
-        ],
-    }
-
-
-def _trees(contents: Contents, n_rounds: int, by_code: bool) -> dict[str, Any]:
+def _trees(contents: Contents, n_rounds: int, by_code: bool, dense: bool) -> dict[str, Any]:
     schema, n_outputs = contents.schema, len(contents.intercept)
     forest = _with_intercept(
         contents.forest_after(n_rounds).with_one_output_per_tree(), contents.intercept
     )
     _check(forest, schema)
+    vocabularies = {}
+    if not by_code:
+        export_inputs.check_readable(schema, forest)
+        vocabularies = export_inputs.vocabularies(schema)
+    if not dense:
+        forest = export_inputs.for_sparse_rows(forest, schema)
     n_trees = len(forest.sizes)
     model = {
         "gbtree_model_param": _as_text({"num_trees": n_trees, "num_parallel_tree": 1}),
         "iteration_indptr": list(range(0, n_trees + 1, n_trees // max(n_rounds, 1))),
         "tree_info": [tree % n_outputs for tree in range(n_trees)],
-        "trees": [_tree(own, at, schema.n_features) for at, own in enumerate(forest.each_tree())],
+        "trees": [
+            _tree(tree, _sets(tree, schema, vocabularies), number, schema.n_features)
+            for number, tree in enumerate(forest.each_tree())
+        ],
     }
-    if schema.categories and not by_code:
-        model["cats"] = _encoder(schema)
+    if any(vocabulary.categories for vocabulary in vocabularies.values()):
+        model["cats"] = export_inputs.encoder(vocabularies, schema.n_features)
     return {"name": "gbtree", "model": model}
 
 
-def _linear(contents: Contents, n_rounds: int) -> dict[str, Any]:
+def _linear(contents: Contents, n_rounds: int, by_code: bool) -> dict[str, Any]:
+    if not by_code:
+        export_inputs.check_readable(contents.schema, forest=None)
     weights = contents.weights[:n_rounds].sum(axis=0)
     weights[:, -1] += contents.intercept
     return {
@@ -159,23 +182,27 @@ def _linear(contents: Contents, n_rounds: int) -> dict[str, Any]:
     }
 
 
-def as_xgboost(contents: Contents, n_rounds: int, output_margin: bool, by_code: bool) -> Any:
+def as_xgboost(
+    contents: Contents, n_rounds: int, output_margin: bool, by_code: bool, dense: bool = False
+) -> Any:
     """The JSON document, as Python objects."""
     schema, n_outputs = contents.schema, len(contents.intercept)
     name, base_score, blocks = _objective(contents, output_margin)
     n_classes = n_outputs if name.startswith("multi:") else 0
     if n_classes:
         blocks = {"softmax_multiclass_param": _as_text({"num_class": n_classes})}
-    booster = (
-        _trees(contents, n_rounds, by_code) if contents.n_parallel else _linear(contents, n_rounds)
-    )
+    if contents.n_parallel:
+        booster = _trees(contents, n_rounds, by_code, dense)
+    else:
+        booster = _linear(contents, n_rounds, by_code)
     sizes = {"num_feature": schema.n_features, "num_class": n_classes}
     start = {"base_score": [base_score] * n_outputs, "boost_from_average": 0}
-    kinds = ["c" if index in schema.categories else "float" for index in range(schema.n_features)]
+    categorical = schema.categories if by_code else schema.coded
+    kinds = ["c" if index in categorical else "float" for index in range(schema.n_features)]
     learner = {
         "attributes": {},
-        "feature_names": [] if by_code else list(schema.names or ()),
-        "feature_types": kinds if schema.categories else [],
+        "feature_names": [] if by_code else export_inputs.feature_names(schema),
+        "feature_types": kinds if categorical else [],
         "learner_model_param": _as_text(
             sizes | start | {"num_target": 1 if n_classes else n_outputs}
         ),

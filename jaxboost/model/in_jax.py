@@ -11,7 +11,13 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxboost.data import arrays
-from jaxboost.data.on_device import DeviceCuts, bin_on_device, device_cuts, for_device
+from jaxboost.data.on_device import (
+    DeviceCuts,
+    bin_on_device,
+    device_cuts,
+    safe_precision,
+    sentinels_of,
+)
 from jaxboost.model.contents import Contents
 from jaxboost.model.link import FrozenLink
 from jaxboost.objectives.expansion import as_prediction
@@ -36,21 +42,19 @@ def _add_rounds(kernels: Kernels, cuts: DeviceCuts, rounds: Any, X: Array, margi
 def margins_function(contents: Contents, n_rounds: int, dtype: Any = None) -> Callable[..., Array]:
     """A function that adds rounds to rows' margins. It compares in `dtype`, if that is given."""
     if not contents.n_parallel:
-        weights, missing = contents.weights[:n_rounds].sum(axis=0), contents.schema.missing
+        weights = contents.weights[:n_rounds].sum(axis=0)
+        sentinels = sentinels_of(contents.schema)[None]
         return lambda X, margins: (
             margins
             + weights[:, -1:]
-            + weights[:, :-1] @ jnp.where((X != X) | (missing == X), 0, X).T
+            + weights[:, :-1] @ jnp.where(jnp.isnan(X) | jnp.equal(X, sentinels), 0, X).T
         )
     forest, widest = contents.forest_after(n_rounds), np.dtype(jax.dtypes.canonicalize_dtype(float))
     binned = bin_forest(forest)
-    cuts = (
-        device_cuts(binned.cuts, contents.schema, dtype)
-        if dtype
-        else for_device(binned.cuts, contents.schema, widest)
-    )
-    if cuts is None or forest.value.dtype.itemsize > widest.itemsize:
+    dtype = dtype or safe_precision(binned.cuts, widest)
+    if dtype is None or forest.value.dtype.itemsize > widest.itemsize:
         raise ValueError("this model needs float64; turn on JAX's x64 mode")
+    cuts = device_cuts(binned.cuts, contents.schema, dtype)
     owners, rounds = forest.owners, []
     for by_node in (binned.routes, forest.value):
         padded = np.zeros(

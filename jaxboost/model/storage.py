@@ -1,5 +1,6 @@
 """The model file: a NumPy `.npz` archive with a JSON header. `docs/models.md` describes it."""
 
+import glob
 import hashlib
 import io
 import json
@@ -14,15 +15,18 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.data.schema import Schema
+from jaxboost.data.categories import CategoryType
+from jaxboost.data.schema import DENSE, Schema
 from jaxboost.model.contents import ROUND_ARRAYS, Contents, History
 from jaxboost.model.link import Link
 from jaxboost.model.validity import check_contents
 from jaxboost.objectives.links import NAMED_LINKS
 from jaxboost.trees.forest import Forest
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
+_DRAFT_SUFFIX = "[0-9a-f]" * 32 + ".tmp"
+_LONGEST_STEM = 200  # bytes; most file systems allow names of 255
 
 _HEADER_FIELDS = (
     "memory_key",
@@ -46,6 +50,10 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         "categories": list(schema.categories.items()),
         "times": list(schema.times.items()),
         "narrow": schema.narrow,
+        "levels": list(schema.levels.items()),
+        "category_types": list(schema.category_types.items()),
+        "container": schema.container,
+        "incomplete": schema.incomplete,
         "memory": len(contents.memory),
         "params": jax.tree.map(
             lambda leaf: " ".join(map(str, np.shape(leaf))), contents.params_template
@@ -77,23 +85,14 @@ def _digest(arrays: dict[str, Any]) -> np.ndarray:
     return np.frombuffer(digest.digest(), np.uint8)
 
 
-def _from_version_1(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
-    header |= {
-        "absent_is_missing": False,
-        "categories": [],
-        "times": [],
-        "narrow": [],
-        "n_parallel": 1,
-    }
-    threshold = arrays["threshold"]
-    arrays["momentum"] = np.zeros(len(arrays["params"]) - 1, arrays["intercept"].dtype)
-    arrays["drops"], arrays["kept_shares"] = np.zeros((0, 2), np.int32), 1 + arrays["momentum"]
-    arrays["weights"] = np.zeros(
-        (len(arrays["momentum"]), len(arrays["intercept"]), 0), arrays["momentum"].dtype
-    )
-    arrays["categories"] = np.zeros((len(threshold), 0), np.uint8)
-    # It does not say where float32 merges values, but from here on whole numbers may merge.
-    arrays["is_blurred"] = (np.abs(threshold) > 2**24) & (threshold.dtype != np.float32)
+def _from_version_2(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
+    """Fill in what it lacks, so that the model predicts and explains as it did."""
+    header |= {"levels": [], "category_types": [], "container": DENSE, "incomplete": []}
+    arrays["row_weight"] = arrays["cover"]
+
+
+def _category_type(dtype: str, is_coded: bool, declared: list[Any] | None) -> CategoryType:
+    return CategoryType(dtype, is_coded, None if declared is None else tuple(declared))
 
 
 def _schema(header: dict[str, Any], missing: float) -> Schema:
@@ -103,9 +102,15 @@ def _schema(header: dict[str, Any], missing: float) -> Schema:
         names=None if names is None else tuple(names),
         missing=missing,
         absent_is_missing=bool(header["absent_is_missing"]),
-        categories={index: tuple(own) for index, own in header["categories"]},
+        categories={index: tuple(values) for index, values in header["categories"]},
         times=dict(header["times"]),
         narrow=tuple(header["narrow"]),
+        levels={index: tuple(values) for index, values in header["levels"]},
+        category_types={
+            index: _category_type(*fields) for index, fields in header["category_types"]
+        },
+        container=header["container"],
+        incomplete=tuple(header["incomplete"]),
     )
 
 
@@ -138,11 +143,28 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
     )
 
 
+def _draft_prefix(target: Path) -> str:
+    """How the names of a target's temporary files begin. A long name gives way to its digest."""
+    name = os.fsencode(target.name)
+    return f".{target.name if len(name) <= _LONGEST_STEM else hashlib.sha256(name).hexdigest()}."
+
+
+def remove_drafts(path: str | os.PathLike[str]) -> None:
+    """Remove the temporary files that were left by processes killed while they saved to `path`.
+
+    No other process may be saving to it now.
+    """
+    target = Path(os.path.realpath(path))
+    for draft in target.parent.glob(glob.escape(_draft_prefix(target)) + _DRAFT_SUFFIX):
+        draft.unlink(missing_ok=True)
+
+
 def write(contents: Contents, path: str | os.PathLike[str]) -> None:
+    """Write a temporary file beside the target and rename it, so that no target is half written."""
     target = Path(os.path.realpath(path))
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {path}: there is no folder {target.parent}")
-    draft = target.with_name(f".{uuid.uuid4().hex}.tmp")
+    draft = target.with_name(f"{_draft_prefix(target)}{uuid.uuid4().hex}.tmp")
     try:
         with draft.open("xb") as file:
             arrays = _to_arrays(contents)
@@ -171,10 +193,12 @@ def read(path: str | os.PathLike[str]) -> Contents:
             raise ValueError(
                 f"it has format version {header['version']}; upgrade jaxboost to read it"
             )
-        if header["version"] == 1 and "digest" not in arrays:
-            _from_version_1(header, arrays)
-        elif not np.array_equal(arrays.pop("digest"), _digest(arrays)):
+        if header["version"] < 2:
+            raise ValueError(f"it has format version {header['version']}, which no release wrote")
+        if not np.array_equal(arrays.pop("digest"), _digest(arrays)):
             raise ValueError("it has been altered since it was saved")
+        if header["version"] == 2:
+            _from_version_2(header, arrays)
         contents = _from_arrays(header, arrays)
         check_contents(contents)
     except (

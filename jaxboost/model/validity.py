@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.schema import Schema
+from jaxboost.data.schema import DENSE, MASKED, SPARSE, Schema
 from jaxboost.data.sparse import MAX_SPARSE_FEATURES
 from jaxboost.model.contents import Contents
 from jaxboost.objectives.parameters import flatten
@@ -26,13 +26,23 @@ def _check_schema(schema: Schema) -> None:
         or list(map(type, set(names))) == [str] * n_features == list(map(type, names)),
         "names",
     )
-    special = (*schema.categories, *schema.times, *schema.narrow)
+    special = (
+        *schema.coded,
+        *schema.category_types,
+        *schema.times,
+        *schema.narrow,
+        *schema.incomplete,
+    )
     _require(all(type(index) is int and 0 <= index < n_features for index in special), "columns")
-    for own in schema.categories.values():
-        types = set(map(type, own))
-        _require(
-            (types <= {int, float} or types == {str}) and len(set(own)) == len(own), "categories"
-        )
+    _require(not set(schema.categories) & set(schema.levels), "columns")
+    _require(schema.container in (DENSE, MASKED, SPARSE), "containers")
+    declared = [held.declared or () for held in schema.category_types.values()]
+    for values in (*schema.coded.values(), *declared):
+        types = set(map(type, values))
+        is_of_one_kind = types <= {int, float} or types == {str}
+        _require(is_of_one_kind and len(set(values)) == len(values), "categories")
+    for held in schema.category_types.values():
+        _require(type(held.dtype) is str and type(held.is_coded) is bool, "types of categories")
 
 
 def _check_arrays(forest: Forest, intercept: np.ndarray) -> None:
@@ -48,8 +58,8 @@ def _check_arrays(forest: Forest, intercept: np.ndarray) -> None:
     _require({own.shape for own in per_node} == {(forest.starts[-1],)}, "node counts")
     _require(forest.value.dtype == intercept.dtype and forest.categories.dtype == np.uint8, "types")
     _require(all(own.dtype == bool for own in flags), "flags")
-    _require(forest.gain.dtype == forest.cover.dtype == np.float32, "statistics")
-    _require(np.isfinite(forest.gain).all() and np.isfinite(forest.cover).all(), "statistics")
+    for statistic in (forest.gain, forest.cover, forest.row_weight):
+        _require(statistic.dtype == np.float32 and np.isfinite(statistic).all(), "statistics")
     _require(forest.threshold.dtype in (np.float32, np.float64, np.int64), "thresholds")
     _require(np.isfinite(forest.value).all() and np.isfinite(intercept).all(), "values")
 

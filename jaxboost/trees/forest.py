@@ -23,17 +23,7 @@ from jaxboost.trees.structure import Structure
 SET_BYTES = MAX_BINS // 8
 
 
-class Forest(NamedTuple):
-    """Trees in order of round, then output. Each one's nodes are numbered level by level from 0.
-
-    A row goes to child `left + 1` if its feature is at least the threshold, or is missing while
-    `missing_left` is not set, and else to child `left`. A NaN threshold sends all values left.
-    A tree has values for one output or for all. At a leaf, only `value` and `cover` are not 0.
-
-    A categorical split has bits in `categories` for the rows that go to `left + 1`: bit 0 for codes
-    below the threshold, bits 1 to 254 for the next codes, and bit 255 for all other rows.
-    """
-
+class _Arrays(NamedTuple):
     sizes: Int32[np.ndarray, " trees"]
     left: Int32[np.ndarray, " nodes"]
     feature: Int32[np.ndarray, " nodes"]
@@ -42,10 +32,30 @@ class Forest(NamedTuple):
     value: Float[np.ndarray, "nodes width"]  # after shrinkage; 0 at a split
     gain: Float[np.ndarray, " nodes"]
     cover: Float[np.ndarray, " nodes"]  # the sum of the curvatures on which splits were chosen
-    is_blurred: Bool[
-        np.ndarray, " nodes"
-    ]  # whether float32 merges training values at the threshold
+    is_blurred: Bool[np.ndarray, " nodes"]  # whether float32 merges values across the threshold
     categories: UInt8[np.ndarray, "nodes bytes"]  # 32 bytes, or none if no feature is categorical
+    row_weight: Float[np.ndarray, " nodes"]  # of the training rows that pass the node
+
+
+class Forest(_Arrays):
+    """Trees in order of round, then output. Each one's nodes are numbered level by level from 0.
+
+    A row goes to child `left + 1` if its feature is at least the threshold, or is missing while
+    `missing_left` is not set, and else to child `left`. A NaN threshold sends all values left.
+    A tree has values for one output or for all. At a leaf, only `value`, `cover` and
+    `row_weight` are not 0.
+
+    A categorical split has bits in `categories` for the rows that go to `left + 1`: bit 0 for codes
+    below the threshold, bits 1 to 254 for the next codes, and bit 255 for all other rows.
+    """
+
+    __slots__ = ()
+
+    def __new__(cls, *arrays: np.ndarray, **named: np.ndarray) -> "Forest":
+        # Files of format 2, and pickles as old, lack `row_weight`. They were explained by covers.
+        if len(arrays) == cls._fields.index("row_weight") and not named:
+            named = {"row_weight": arrays[cls._fields.index("cover")]}
+        return super().__new__(cls, *arrays, **named)
 
     @property
     def is_categorical(self) -> Bool[np.ndarray, " nodes"]:
@@ -107,6 +117,7 @@ def empty_forest(cuts: Cuts, value_dtype: np.dtype, width: int) -> Forest:
         *(indices, indices, indices, cuts.values[:0].copy(), flags),
         *(np.zeros((0, width), value_dtype), sums, sums, flags),
         np.zeros((0, SET_BYTES * cuts.is_categorical.any()), np.uint8),
+        sums,
     )
 
 
@@ -157,8 +168,9 @@ def pack(
     is_exact: bool,
 ) -> Forest:
     """Pack rounds of grown trees. The numbering does not depend on the order of growth."""
-    splits, gains, covers = (
-        np.asarray(own).reshape(-1, *own.shape[2:]) for own in (trees.routes, trees.gains, covers)
+    splits, gains, covers, row_weights = (
+        np.asarray(by_round).reshape(-1, *by_round.shape[2:])
+        for by_round in (trees.routes, trees.gains, covers, trees.row_weights)
     )
     values = values.reshape(len(covers), values.shape[1] // trees.gains.shape[1], values.shape[2])
     owner, parent = np.nonzero(splits[..., LEFT])
@@ -193,4 +205,5 @@ def pack(
         covers[tree, old],
         is_split & is_blurred,
         categories,
+        row_weights[tree, old],
     )

@@ -85,11 +85,11 @@ def _record(bins: Any, rules: Rules, growth: _Growth, found: Found) -> tuple[_Gr
         below = (lineage.groups[nodes] & rules.constraints.memberships(sources), sources)
         lineage = Lineage(*map(for_children, lineage, (own.repeat(2, axis=0) for own in below)))
     routes = put(tree.routes, nodes, jnp.column_stack([heads, found.tail]), splits)
-    tree = Structure(
-        routes,
-        put(tree.gains, nodes, found.gain, splits),
-        for_children(tree.sums, found.sums),
-        bounds,
+    tree = tree._replace(
+        routes=routes,
+        gains=put(tree.gains, nodes, found.gain, splits),
+        sums=for_children(tree.sums, found.sums),
+        bounds=bounds,
     )
     return growth._replace(tree=tree, lineage=lineage, n_nodes=growth.n_nodes + 2 * n_splits), heads
 
@@ -180,6 +180,7 @@ def _start(
         gains,
         zeros(len(channels), dtype=jnp.float32).at[0].set(root_sums),
         unbounded.repeat(n_nodes, axis=0) if rules.constraints.is_monotone else None,
+        row_weights=jnp.zeros(0, jnp.float32),
     )
     # The root is the right child of a parent at position 0, whose left child is no node.
     plan = _idle_plan(tile, CHILD_SLOT + 1 + n_words, 0)

@@ -1,6 +1,6 @@
-"""Exact TreeSHAP, in which a feature that is left out follows the covers.
+"""Exact TreeSHAP, in which a feature that is left out follows the training rows.
 
-On the path to a leaf, let z be the share of the cover that a feature's splits let through, and o be
+On the path to a leaf, let z be the share of the rows that a feature's splits let through, and o be
 1 if they let the row through and else 0. The feature's Shapley value from that leaf is the leaf's
 value times (o - z), times the integral from 0 to 1 of the product of z + (o - z) t over the other
 features. That is a polynomial, so Gauss's rule with half as many points as the tree is deep is
@@ -133,12 +133,12 @@ def _explain_block(
 
 
 def _shares(forest: Forest) -> tuple[Float[np.ndarray, " nodes"], Float[np.ndarray, " nodes"]]:
-    """Each node's share of its parent's cover, and of its root's."""
-    covers = np.maximum(forest.cover.astype(np.float64), 0)
-    shares, of_root = np.ones((2, len(covers)))
+    """Each node's share of its parent's rows, and of its root's."""
+    weights = np.maximum(forest.row_weight.astype(np.float64), 0)
+    shares, of_root = np.ones((2, len(weights)))
     for parents, left in forest.levels():
-        both = covers[left] + covers[left + 1]
-        shares[left] = np.divide(covers[left], both, out=np.full(len(left), 0.5), where=both > 0)
+        both = weights[left] + weights[left + 1]
+        shares[left] = np.divide(weights[left], both, out=np.full(len(left), 0.5), where=both > 0)
         shares[left + 1] = 1 - shares[left]
         for child in (left, left + 1):
             of_root[child] = of_root[parents] * shares[child]

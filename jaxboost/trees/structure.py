@@ -20,6 +20,7 @@ class Structure(NamedTuple):
     gains: Float32[Array, " nodes"]
     sums: Float32[Array, "nodes channels"]
     bounds: Float32[Array, "nodes 2"] | None  # on the steps, under monotone constraints
+    row_weights: Float32[Array, " nodes"]  # of all training rows, sampled or not; after growth
 
 
 def node_capacity(max_depth: int, max_leaves: int | None, n_rows: int) -> int:

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple, Protocol
 
-from jaxtyping import Array, Bool, Float32, Int32, UInt8
+from jaxtyping import Array, Bool, Float32, Int32, Real, UInt8
 
 from jaxboost.data.bins import Bins, Columns
 
@@ -125,6 +125,11 @@ class Kernels(Protocol):
 
     def find_leaves(self, columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
         """The leaf that each row reaches."""
+
+    def weigh_nodes(
+        self, routes: Routes, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
+    ) -> Float32[Array, " nodes"]:
+        """The weight of the rows that pass each node. A split's is the sum of its children's."""
 
     def sum_by_leaf(
         self, channels: Channels, leaves: Int32[Array, " rows"] | None, n_nodes: int

@@ -10,12 +10,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct as Buffer
-from jaxtyping import Array, Bool, Complex64, Float32, Int32
+from jaxtyping import Array, Bool, Complex64, Float32, Int32, Real
 
 from jaxboost.data.bins import GROUP_SIZE, MAX_BINS, Bins, Columns
 from jaxboost.native.dispatch import in_place
 from jaxboost.native.team import thread_count
-from jaxboost.trees.kernels.cpu import counting, fixed_point, growth, histogram, leaves, workspace
+from jaxboost.trees.kernels.cpu import (
+    counting,
+    fixed_point,
+    growth,
+    histogram,
+    leaves,
+    weighing,
+    workspace,
+)
 from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
 from jaxboost.trees.kernels.cpu.scratch import zero_when_ready
 from jaxboost.trees.kernels.layout import (
@@ -41,6 +49,8 @@ _NOTHING = np.zeros((0, 0), bool)
 _MOST_CELLS_TOGETHER = 1 << 21
 _MOST_ROWS_TOGETHER = 1 << 22
 _MAX_COPIED_NODES = 1024
+_ROWS_PER_WEIGHED_PART = 1 << 15
+_MOST_WEIGHED_PARTS = 64
 
 
 class Workspace(NamedTuple):
@@ -196,6 +206,21 @@ def split_and_choose(
 
 def find_leaves(columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
     return leaves.find_leaves(Buffer((columns.n_rows,), jnp.int32), routes, *columns)
+
+
+def weigh_nodes(
+    routes: Routes, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
+) -> Float32[Array, " nodes"]:
+    # Weights are summed in float64, so the parts depend on the rows and not on the threads.
+    n_nodes = len(routes)
+    parts = len(leaves) // max(_ROWS_PER_WEIGHED_PART, 16 * n_nodes)
+    parts = max(1, min(parts, _MOST_WEIGHED_PARTS))
+    results = (Buffer((n_nodes,), jnp.float32), _int64(parts, n_nodes, weighing.COPIES))
+    if weight.dtype == jnp.uint8:
+        weights, flags = jnp.zeros(0, jnp.float32), weight
+    else:
+        weights, flags = weight.astype(jnp.float32), jnp.zeros(0, jnp.uint8)
+    return weighing.weigh_nodes(results, routes, leaves, weights, flags)[0]
 
 
 def sum_by_leaf(

@@ -16,7 +16,7 @@ from jaxboost.data.presorted import Presorted, Values
 from jaxboost.native.dispatch import in_place
 from jaxboost.native.team import thread_count
 from jaxboost.trees.kernels import cpu
-from jaxboost.trees.kernels.cpu import sum_by_leaf, zero_when_ready
+from jaxboost.trees.kernels.cpu import sum_by_leaf, weigh_nodes, zero_when_ready
 from jaxboost.trees.kernels.exact import candidates, rows
 from jaxboost.trees.kernels.layout import (
     LEFT,
@@ -29,7 +29,7 @@ from jaxboost.trees.kernels.layout import (
     Routes,
 )
 
-__all__ = ["sum_by_leaf", "zero_when_ready"]
+__all__ = ["sum_by_leaf", "weigh_nodes", "zero_when_ready"]
 
 n_shards, cost_follows_plan = 1, True
 

@@ -146,11 +146,14 @@ def _describe(frame: int, node: int, direction: int, cell: int) -> None:
     below, above = values[entries[place, ROW]], values[entries[place + 1, ROW]]
     middle = below / 2 + above / 2
     middle = np.float64(np.float32(middle)) if ffi.argument(frame, 7, np.uint8, 1)[0] else middle
-    middle = middle if middle > below else above
+    # Between neighbouring float32 values, the middle may round to the lower one.
+    is_blurred = np.float32(above) == np.float32(below)
+    parts_them = middle > below and (is_blurred or np.float32(middle) > np.float32(below))
+    middle = middle if parts_them else above
     route[FEATURE], route[BIN] = feature, entries[place, RANK]
-    route[MISSING_BIN] = direction or not ffi.argument(frame, 6, np.uint8, 1)[feature]
+    route[MISSING_BIN] = direction
     simd.store(tail, tail.size + THRESHOLD, simd.reinterpret(simd.splat(middle, 1), np.int32))
-    tail[IS_BLURRED] = np.float32(middle) == np.float32(below)
+    tail[IS_BLURRED] = is_blurred or (above != above and np.float32(below) == np.inf)
     for side, channel in np.ndindex(sums.shape[:2]):
         ffi.result(frame, 2, np.float32, 3)[node, side, channel] = sums[
             side, channel, node, direction, cell

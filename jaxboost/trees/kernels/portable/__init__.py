@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float32, Int32, Int64, UInt32
+from jaxtyping import Array, Bool, Float32, Int32, Int64, Real, UInt32
 
 from jaxboost.data.bins import (
     DEFAULT,
@@ -181,6 +181,20 @@ class Portable:
 
         root = jnp.zeros(columns.n_rows, jnp.int32)
         return lax.while_loop(lambda nodes: is_split(nodes).any(), descend, root)
+
+    def weigh_nodes(
+        self, routes: Routes, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
+    ) -> Float32[Array, " nodes"]:
+        left = routes[:, LEFT]
+
+        def sum_children(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            sums, _ = state
+            raised = jnp.where(left > 0, sums[left] + sums[left + 1], sums)
+            return raised, (raised > sums).any()
+
+        of_leaves = self.sum_by_leaf(weight.astype(jnp.float32)[None], leaves, len(routes))[0, 0]
+        start = (of_leaves, jnp.array(True))
+        return lax.while_loop(lambda state: state[1], sum_children, start)[0]
 
     def sum_by_leaf(
         self, channels: Channels, leaves: Int32[Array, " rows"] | None, n_nodes: int

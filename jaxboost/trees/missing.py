@@ -1,0 +1,64 @@
+"""Missing values of a feature that had none in training go with the larger child.
+
+No training row shows where they belong, so they follow the most rows, as in scikit-learn.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int32
+
+from jaxboost.data.bins import MAX_BINS, Bins, Columns
+from jaxboost.data.presorted import Presorted
+from jaxboost.data.unseen import LAST_CUT, WidenedColumns
+from jaxboost.trees.kernels.layout import (
+    BIN,
+    FEATURE,
+    LEFT,
+    MISSING_BIN,
+    SET_WORDS,
+    Kernels,
+    Routes,
+)
+from jaxboost.trees.structure import Structure, of_children
+
+
+def _with_column(routes: Routes, column: int, values: Int32[Array, " nodes"]) -> Routes:
+    # Unlike a scatter, this fuses with its neighbours.
+    is_column = jnp.arange(routes.shape[1]) == column
+    return jnp.where(is_column[None], values[:, None], routes)
+
+
+def with_unseen_to_larger_child(tree: Structure, bins: Bins | Presorted) -> Structure:
+    """Set the way of missing values at splits that saw none. No training row changes its leaf."""
+    routes = tree.routes
+    left_weight, right_weight = of_children(routes, tree.row_weights)
+    goes_left = left_weight > right_weight
+    missing_bin = bins.unseen_bins[routes[:, FEATURE]]
+    is_unseen = (routes[:, LEFT] > 0) & (missing_bin > 0)
+    is_categorical = routes[:, BIN] < 0
+
+    chosen = jnp.where(goes_left, missing_bin, 0)
+    chosen = jnp.where(is_unseen & ~is_categorical, chosen, routes[:, MISSING_BIN])
+    routes = _with_column(routes, MISSING_BIN, chosen)
+    if bins.has_categories:
+        column = routes.shape[1] - SET_WORDS + missing_bin // 32
+        bit = jnp.where(is_unseen & is_categorical, jnp.int32(1) << missing_bin % 32, 0)
+        bits = jnp.where(jnp.arange(routes.shape[1])[None] == column[:, None], bit[:, None], 0)
+        routes = jnp.where(goes_left[:, None], routes & ~bits, routes | bits)
+    return tree._replace(routes=routes)
+
+
+def find_leaves(
+    kernels: Kernels, columns: Columns | WidenedColumns, routes: Routes
+) -> Int32[Array, " rows"]:
+    """The leaf that each row reaches, whether or not its columns have been widened."""
+    if not isinstance(columns, WidenedColumns):
+        return kernels.find_leaves(columns, routes)
+    feature, last_left = routes[:, FEATURE], routes[:, BIN]
+    extra_feature = columns.extra_features[feature]
+    has_moved = (extra_feature > 0) & (last_left == LAST_CUT)
+    # An extra feature has one cut, so its missing values are in bin 2.
+    last_bin = jnp.where(has_moved, 2, MAX_BINS - 1)
+    routes = _with_column(routes, MISSING_BIN, jnp.minimum(routes[:, MISSING_BIN], last_bin))
+    routes = _with_column(routes, FEATURE, jnp.where(has_moved, extra_feature, feature))
+    routes = _with_column(routes, BIN, jnp.where(has_moved, 0, last_left))
+    return kernels.find_leaves(columns.columns, routes)
