@@ -1,7 +1,7 @@
 """The score of the model that a fit continues, which early stopping must try to beat."""
 
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int32
 
 from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.metrics import LOSS
@@ -13,12 +13,12 @@ from jaxboost.objectives.bound import FrozenLoss, Params, Rows
 from jaxboost.trees.kernels.layout import Kernels
 
 
-def mean_loss(
+def held_out_loss(
     static: tuple[FrozenLoss, Kernels], rows: Rows, margins: Margins, params: Params
-) -> Float[Array, ""]:
-    """`Problem.mean_loss`, in the form that `run_compiled` takes."""
+) -> tuple[Float[Array, ""], Int32[Array, ""]]:
+    """`Problem.held_out_loss`, in the form that `run_compiled` takes."""
     loss, kernels = static
-    return Problem(loss, kernels, rows, params).mean_loss(margins)
+    return Problem(loss, kernels, rows, params).held_out_loss(margins)
 
 
 def first_score(setup: Setup) -> float:
@@ -31,4 +31,5 @@ def first_score(setup: Setup) -> float:
         return setup.scorers[name](margins, params, [watched])[watched]
     static = (setup.program.watched_losses[-1], setup.program.method.kernels)
     rows = setup.watched[-1].rows
-    return float(run_compiled(mean_loss, static, rows, margins, params, size=margins.size))
+    mean, _ = run_compiled(held_out_loss, static, rows, margins, params, size=margins.size)
+    return float(mean)

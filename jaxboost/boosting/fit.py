@@ -12,6 +12,7 @@ from jaxboost.boosting import stalls
 from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records
 from jaxboost.boosting.diagnosis import OUTSIDE_DOMAIN, explain_failure, refuse_bad_labels
 from jaxboost.boosting.features import size_of
+from jaxboost.boosting.first_score import first_score
 from jaxboost.boosting.inputs import TRAIN, UPDATE
 from jaxboost.boosting.metrics import LOSS
 from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, Scores, should_stop
@@ -45,6 +46,8 @@ class Fit:
         if params.early_stopping_rounds is not None:
             maximize = job.watched != LOSS and bool(job.metrics[job.watched].maximize)
             self.stopping = EarlyStopping(maximize, params.early_stopping_rounds)
+            if setup.first.n_rounds:
+                self.stopping.begin_after(setup.first.n_rounds - 1, first_score(setup))
         self.cautions: list[str] = []  # what the user is to be warned of
         self._left_domain: set[str] = set()  # the evaluation sets that have such a warning
         self._batches: list[_Batch] = []

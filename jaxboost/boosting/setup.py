@@ -119,11 +119,11 @@ def set_up(job: Job, mesh: Any = None) -> Setup:
     features = for_growth(params, data, job.dtype)
     _require_memory(method, data, getattr(features, "n_cells", 0), objective.n_outputs)
     first = origin(objective, params, method, data, rows, job.init_model)
-    if not first.memory:
+    if not first.memory or not method.update.can_use(first.memory[0]):
         problem, earlier = method.problem(rows, jax.device_put(first.params[-1])), Model(first)
         margins = margins_of(earlier, data, earlier.n_rounds)
         memory = start.first_memory(method.update, problem, margins)
-        first = first._replace(memory=(memory, *optimiser_state))
+        first = first._replace(memory=(memory, *(first.memory[1:] or optimiser_state)))
     method = dataclasses.replace(method, update=method.update.specialised(first.memory[0]))
 
     link = first.link and FrozenLink(first.link, objective.params, objective.n_outputs, job.dtype)

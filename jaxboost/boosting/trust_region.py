@@ -165,6 +165,9 @@ class TrustRegion:
         memory[:, HAS_EDGE], memory[:, FOLLOWS_GRADIENT] = traits.has_edge, traits.has_own_gradient
         return memory
 
+    def can_use(self, memory: np.ndarray) -> bool:
+        return memory.shape[1] == N_FIELDS
+
     def specialised(self, memory: np.ndarray) -> "TrustRegion":
         return dataclasses.replace(
             self,

@@ -62,6 +62,9 @@ class Update(Protocol):
     def explored(self, memory: np.ndarray, problem: Problem, margins: np.ndarray) -> np.ndarray:
         """The first memory, with whatever the rule finds out about the loss on the host."""
 
+    def can_use(self, memory: np.ndarray) -> bool:
+        """Whether a memory from a model's file has all that the rule needs."""
+
     def specialised(self, memory: np.ndarray) -> "Update":
         """The rule to compile for the rounds, given the first memory."""
 
@@ -117,6 +120,9 @@ class Classical:
 
     def explored(self, memory: np.ndarray, problem: Problem, margins: np.ndarray) -> np.ndarray:
         return memory
+
+    def can_use(self, memory: np.ndarray) -> bool:
+        return True
 
     def specialised(self, memory: np.ndarray) -> "Classical":
         return self

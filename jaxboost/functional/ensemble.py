@@ -24,6 +24,7 @@ from jaxboost.data.bins import Columns, padded_size
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.on_device import DeviceCuts, bin_on_device
 from jaxboost.data.tables import read_like
+from jaxboost.data.unseen import WidenedColumns
 from jaxboost.functional.task import as_margins, static
 from jaxboost.model.contents import extended
 from jaxboost.model.model import Model
@@ -59,7 +60,7 @@ class Ensemble:
 class Binned:
     """Features that `binned` has made ready for `predict`."""
 
-    columns: Columns
+    columns: Columns | WidenedColumns
     n_rows: int = static()
 
 

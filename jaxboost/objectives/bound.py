@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -182,6 +183,12 @@ def _groups(objective: Objective, data: Targets, n_rows: int) -> Groups:
     return groups
 
 
+def _has_unit_weight_by_default(objective: Objective) -> bool:
+    """A loss that says `sample_weight=1` is spared an array of ones, and the work of weighing."""
+    parameter = inspect.signature(objective.loss).parameters.get(SAMPLE_WEIGHT)
+    return parameter is not None and type(parameter.default) is int and parameter.default == 1
+
+
 def make_rows(
     objective: Objective,
     data: Targets,
@@ -214,7 +221,8 @@ def make_rows(
         weights = arrays.for_device(weight, n_rows, dtype)
     if objective.coupling != "row":
         if keywords_taken(objective.loss, [SAMPLE_WEIGHT], 2):
-            extras[SAMPLE_WEIGHT] = weights.astype(dtype)
+            if weight is not None or not _has_unit_weight_by_default(objective):
+                extras[SAMPLE_WEIGHT] = weights.astype(dtype)
         elif weight is not None:
             raise ValueError(
                 "a loss that couples rows must weigh them itself: it needs a `sample_weight` "

@@ -3,16 +3,20 @@
 import dataclasses
 import functools
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Float
 
 from jaxboost.boosting.compilation import run_compiled
+from jaxboost.boosting.diagnosis import OUTSIDE_DOMAIN, refuse_bad_labels
 from jaxboost.boosting.evaluation import Scorer
 from jaxboost.boosting.fingerprint import fingerprint, of_params, of_setup
+from jaxboost.boosting.first_score import held_out_loss
 from jaxboost.boosting.job import Job, make_job, names_taken_by
 from jaxboost.boosting.metrics import Metric
 from jaxboost.boosting.params import Params
@@ -49,10 +53,6 @@ def failure(error: str) -> Outcome:
     return Outcome(np.nan, np.nan, 0, 0, np.nan, error, None)
 
 
-def _mean_loss(static: Any, rows: Any, margins: Array, params: Array) -> Array:
-    return Problem._make((*static, rows, params)).mean_loss(margins)
-
-
 def _judge(setup: Setup, data: Dataset, metric: Metric | None) -> Judge:
     if metric is not None:
         scorer = Scorer("held-out", data, setup.job.objective, {"score": metric}, setup.link)
@@ -62,7 +62,17 @@ def _judge(setup: Setup, data: Dataset, metric: Metric | None) -> Judge:
 
     def mean_loss(margins: HostMargins, params: np.ndarray) -> float:
         padded = np.pad(margins, ((0, 0), (0, data.n_padded - len(data))), "edge")
-        return float(run_compiled(_mean_loss, static, rows, padded, params, size=padded.size))
+        mean, n_outside = run_compiled(
+            held_out_loss, static, rows, padded, params, size=padded.size
+        )
+        if n_outside and np.isfinite(margins).all():
+            problem = Problem(*static, rows, jnp.asarray(params))
+            try:
+                refuse_bad_labels(problem, padded, setup.first.intercept, "a held-out fold")
+            except FloatingPointError:
+                return np.nan
+            warnings.warn(f"in a fold, {OUTSIDE_DOMAIN}", RuntimeWarning, stacklevel=1)
+        return float(mean)
 
     return mean_loss
 
