@@ -142,6 +142,19 @@ def test_adapter_with_several_outputs_or_params(library):
     assert adapter.loss_params["log_gaps"] > 0.5
 
 
+def test_adapter_keeps_its_intercept_beside_a_base_margin():
+    offset = X[:, 1]
+    counts = np.random.default_rng(0).poisson(np.exp(5 + offset + X[:, 0] / 4))
+    adapter = jb.Adapter("count:poisson", counts, base_margin=offset)
+    found = []
+    for start in (offset, offset + adapter.intercept):
+        data = xgb.DMatrix(X, base_margin=start)
+        booster = xgb.train({"base_score": adapter.intercept, "nthread": 1}, data, 3, obj=adapter)
+        found.append(adapter.predict(booster.predict(data, output_margin=True)))
+    np.testing.assert_allclose(*found, rtol=1e-3)
+    assert found[0].sum() == pytest.approx(counts.sum(), rel=0.02)
+
+
 def test_adapter_refuses_weights_that_it_was_not_given():
     with pytest.raises(ValueError, match="weights"):
         xgb.train({}, xgb.DMatrix(X, REAL, weight=1 + BINARY), 1, obj=jb.Adapter(squared, REAL))

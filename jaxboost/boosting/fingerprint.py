@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -42,31 +42,49 @@ def fingerprint(*values: Any) -> str:
     return digest.hexdigest()
 
 
-def of_setup(setup: Setup) -> str:
-    """Any kernels give the same trees, so they are left out."""
-    job, first, probes = setup.job, setup.first, []
+class Identity(NamedTuple):
+    """All of a setup that decides a fit. Any kernels give the same trees, so they are left out."""
+
+    method: dict[str, object]
+    columns: object
+    cuts: tuple[object, ...]
+    schema: tuple[object, ...]
+    labels: tuple[object, ...]  # the rows, the evaluation sets, and the offsets of all
+    forest: tuple[object, ...]
+    coefficients: tuple[np.ndarray, ...]  # the first weights, intercept and loss parameters
+    memory: tuple[np.ndarray, ...]
+    has_momentum: bool
+    scoring: tuple[object, ...]
+
+    def digest(self) -> str:
+        """The nesting is part of the format of checkpoints and results files."""
+        data = (self.columns, self.cuts, self.schema, *self.labels)
+        beginning = (self.forest, *self.coefficients, self.memory, self.has_momentum)
+        return fingerprint(self.method, data, beginning, *self.scoring)
+
+
+def identity_of(setup: Setup) -> Identity:
+    job, first, method, probes = setup.job, setup.first, setup.program.method, []
     # A metric is any Python function, so it is known by its score of fixed, random margins.
     for name, scorer in setup.scorers.items():
         margins = start.constant_margins(first.intercept, job.eval_sets[name])
         noise = np.random.default_rng(0).uniform(0, 0.5, margins.shape).astype(margins.dtype)
         with np.errstate(all="ignore"):
             probes.append(scorer(margins + noise, first.params[0]))
-    method = vars(setup.program.method) | {
-        "limits": setup.program.method.limits[1:],
-        "kernels": None,
-    }
     watched = job.watched, job.watched != LOSS and job.metrics[job.watched].maximize
-    offsets = [own.base_margin for own in (job.data, *job.eval_sets.values())]
-    begins = (
-        first.forest,
-        first.weights,
-        first.intercept,
-        first.params,
-        first.memory,
-        job.params.momentum != 0,
+    offsets = [data.base_margin for data in (job.data, *job.eval_sets.values())]
+    return Identity(
+        method=vars(method) | {"limits": method.limits[1:], "kernels": None},
+        columns=setup.features.columns,
+        cuts=job.data.cuts,
+        schema=first.schema,
+        labels=(setup.rows, setup.watched, offsets),
+        forest=first.forest,
+        coefficients=(first.weights, first.intercept, first.params),
+        memory=first.memory,
+        has_momentum=job.params.momentum != 0,
+        scoring=(list(setup.scorers), watched, probes),
     )
-    data = (setup.features.columns, job.data.cuts, first.schema, setup.rows, setup.watched, offsets)
-    return fingerprint(method, data, begins, list(setup.scorers), watched, probes)
 
 
 def of_params(params: Params, dtype: np.dtype) -> str:

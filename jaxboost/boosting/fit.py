@@ -122,6 +122,10 @@ class Fit:
     def resume(self, saved: Contents) -> None:
         """Go on from a snapshot of the same fit."""
         state = jax.tree.unflatten(jax.tree.structure(self.carried), saved.memory)
+        # A file from before the update's memory had its last fields takes those from the start.
+        memory, *optimiser_state = state[0].memory
+        memory = np.hstack([memory, self._first.memory[0][:, memory.shape[1] :]])
+        state = (state[0]._replace(memory=(memory, *optimiser_state)), state[1])
         self.carried, self.stop_reason = self.setup.devices.placed(state), saved.stop_reason
         learnt = {name: getattr(saved, name) for name in Addition._fields}
         self._first = self._first._replace(**learnt, memory=state[0].memory)

@@ -13,6 +13,8 @@ from typing import Any
 
 import numpy as np
 
+KEY_PREFIX = "member "  # the keys of version 0.1.0 are a bare digest
+
 
 class Journal:
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -23,6 +25,8 @@ class Journal:
             raise ValueError(f"cannot keep results in {path}: {error}") from error
         try:
             self._file.execute("CREATE TABLE IF NOT EXISTS members_1 (key PRIMARY KEY, arrays)")
+            released = "SELECT 1 FROM members_1 WHERE key NOT LIKE ? LIMIT 1"
+            self.has_released_keys = bool(self._file.execute(released, [f"{KEY_PREFIX}%"]).fetchall())
         except sqlite3.Error as error:
             self.close()
             raise ValueError(f"{path} is not a results file: {error}") from error

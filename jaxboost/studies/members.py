@@ -15,12 +15,15 @@ from jaxtyping import Float
 from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.diagnosis import OUTSIDE_DOMAIN, refuse_bad_labels
 from jaxboost.boosting.evaluation import Scorer
-from jaxboost.boosting.fingerprint import fingerprint, of_params, of_setup
+from jaxboost.boosting.fingerprint import fingerprint, identity_of, of_params
 from jaxboost.boosting.first_score import held_out_loss
 from jaxboost.boosting.job import Job, make_job, names_taken_by
 from jaxboost.boosting.metrics import Metric
 from jaxboost.boosting.params import Params
 from jaxboost.boosting.problem import Problem
+from jaxboost.boosting.released import released_identity, with_released_intercept
+from jaxboost.data import released
+from jaxboost.studies.journal import KEY_PREFIX
 from jaxboost.boosting.setup import Setup, bind, set_up
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
@@ -80,10 +83,12 @@ def _judge(setup: Setup, data: Dataset, metric: Metric | None) -> Judge:
 class Bench:
     """One split, set up for the settings that share a key."""
 
-    def __init__(self, job: Job, held_out: dict[str, Dataset], metric: Metric | None) -> None:
+    def __init__(self, job: Job, held_out: dict[str, Dataset], metric: Metric | None, is_released: bool) -> None:
+        self.is_released = is_released
         self.precision = functools.partial(jax.enable_x64, job.dtype == np.float64)
         with self.precision():
-            self.setup, self.held_out = set_up(job), held_out
+            self.setup = set_up(with_released_intercept(job) if is_released else job)
+            self.held_out = held_out
             self.judges = {name: _judge(self.setup, own, metric) for name, own in held_out.items()}
 
     def margins(self, model: Model, name: str, n_rounds: int) -> HostMargins:
@@ -119,20 +124,24 @@ class Bench:
     @functools.cached_property
     def _fingerprint(self) -> str:
         held_out = [(own.bins.columns, own.base_margin, len(own)) for own in self.held_out.values()]
-        return fingerprint(of_setup(self.setup), held_out)
+        with self.precision():
+            identity = (released_identity if self.is_released else identity_of)(self.setup)
+        return fingerprint(identity.digest(), held_out)
 
     def key(self, params: Params) -> str:
         """Of the results file."""
-        return fingerprint(self._fingerprint, of_params(params, self.setup.job.dtype))
+        digest = fingerprint(self._fingerprint, of_params(params, self.setup.job.dtype))
+        return digest if self.is_released else KEY_PREFIX + digest
 
 
 class Fold:
     """One split's rows, and the benches on them. Each is made when a thread first needs it."""
 
     def __init__(
-        self, data: Mapping[int, Dataset], split: Split, sizes: list[int], metric: Metric | None
+        self, data: Mapping[int, Dataset], split: Split, sizes: list[int], metric: Metric | None, is_released: bool = False
     ) -> None:
         self._data, self._split, self._sizes, self._metric = data, split, sizes, metric
+        self._is_released = is_released
         self._made: dict[Hashable, Any] = {}
         self._locks: dict[Hashable, threading.Lock] = {}
 
@@ -159,4 +168,13 @@ class Fold:
         return make_job(objective, params, train, watched, [], None, {GROUP, *taken}), held_out
 
     def bench(self, setting: Setting) -> Bench:
-        return self._once(setting.setup_key, lambda: Bench(*self.job(setting), self._metric))
+        return self._once(setting.setup_key, lambda: Bench(*self.job(setting), self._metric, self._is_released))
+
+    def as_released(self) -> "Fold":
+        """The fold as version 0.1.0 set it up, by which the results of that version are found."""
+
+        def make() -> Fold:
+            data = {max_bin: released.dataset(table) for max_bin, table in self._data.items()}
+            return Fold(data, self._split, self._sizes, self._metric, is_released=True)
+
+        return self._once("released", make)

@@ -93,11 +93,28 @@ class _Run:
                     with bench_members[0][0].precision():
                         self._run(bench_members)
 
+    def _take_released_result(self, fold: Fold, member: Member) -> bool:
+        """Whether version 0.1.0 left this member's result in the file. If so, it is used."""
+        if self.journal is None or not self.journal.has_released_keys:
+            return False
+        try:
+            bench = fold.as_released().bench(self.study.settings[member.setting])
+        except (ArithmeticError, ValueError):
+            return False  # that version found no start for this loss, and so has no result
+        with bench.precision():
+            record = self.journal.read(bench.key(self.study.params(member)))
+            if record is None or "error" in record:
+                return False
+            self.outcomes[member] = bench.outcome(record)
+        return True
+
     def _batches(self, fold: Fold, members: list[Member]) -> list[list[tuple[Bench, Member]]]:
         batches: dict[Any, list[tuple[Bench, Member]]] = {}
         for member in members:
             setting = self.study.settings[member.setting]
             try:
+                if self._take_released_result(fold, member):
+                    continue
                 bench = fold.bench(setting)
             except ArithmeticError as error:
                 self.outcomes[member] = failure(str(error))

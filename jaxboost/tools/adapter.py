@@ -72,7 +72,9 @@ class Adapter:
         **options: `n_outputs`, `inverse_link` or `curvature`, as for `train`.
 
     Attributes:
-        intercept: The best constant margin, from which the other library should start.
+        intercept: The best constant margin, from which the other library should start. XGBoost
+            drops its `base_score` if it has a `base_margin`, so the adapter then adds the
+            intercept itself, in training and in `predict`.
     """
 
     def __init__(
@@ -106,6 +108,7 @@ class Adapter:
             np.zeros(0),
             0,
         )
+        self._dropped_intercept: Any = 0.0  # what the other library's margins lack
         self._update = TrustRegion(None)
         self._memory: tuple[Any, ...] = ()
 
@@ -137,6 +140,11 @@ class Adapter:
         weight = None if training_set is None else training_set.get_weight()
         if self._data.sample_weight is None and weight is not None and len(weight):
             raise ValueError("the training set has weights, so give them to the Adapter too")
+        if self._has_dropped_intercept(training_set):
+            self._dropped_intercept = self.intercept
+            margins = margins + self.intercept
+        else:
+            self._dropped_intercept = 0.0
         padded = arrays.for_device(self._by_output(margins).T, len(problem.rows.y), self._dtype).T
         with self._precision():
             if not self._first_margins.size or np.array_equal(padded, self._first_margins):
@@ -157,6 +165,13 @@ class Adapter:
         self._last, self._round = padded, self._round + 1
         return g.copy(), h.copy()
 
+    def _has_dropped_intercept(self, training_set: Any) -> bool:
+        """Whether this is XGBoost's training set, and its `base_margin` is the offset alone."""
+        offset = self._data.base_margin
+        if offset is None or not hasattr(training_set, "get_base_margin"):
+            return False
+        return np.array_equal(training_set.get_base_margin(), offset.astype(np.float32).ravel())
+
     def _begin(self, margins: np.ndarray) -> None:
         memory = start.first_memory(TrustRegion(None), self._problem, margins)
         self._update, self._memory = (
@@ -174,9 +189,10 @@ class Adapter:
         self, margins: ArrayLike, extras: Mapping[str, ArrayLike] | None = None
     ) -> np.ndarray:
         """Apply the inverse link to the other library's margins."""
+        margins = np.asarray(margins) + self._dropped_intercept
         by_output = self._by_output(margins)
         if self._link is None:
-            return np.asarray(margins)
+            return margins
         with self._precision():
             return self._link(
                 by_output, arrays.as_extras(extras, by_output.shape[1]), np.asarray(self._params)

@@ -12,6 +12,7 @@ from jaxboost.boosting import start
 from jaxboost.boosting.problem import diagonal
 from jaxboost.boosting.trust_region import IS_ROUGH, RADIUS, TrustRegion
 from jaxboost.data.targets import Targets
+from jaxboost.native.xla import protected_jit
 from jaxboost.objectives.bound import precision_for
 from jaxboost.objectives.names import resolve_objective
 from jaxboost.objectives.objective import Objective, RowFunction
@@ -19,6 +20,7 @@ from jaxboost.tools import findings
 from jaxboost.tools.binding import bind
 from jaxboost.tools.report import ERROR, Curves, Finding, Report
 from jaxboost.tools.slices import Slices, choose_rows, take_slices
+from jaxboost.tools.trial import trial_findings
 
 # In typical steps from the intercept. None is round, so that none falls on a kink by chance.
 _DISTANCES = np.outer(np.geomspace(0.0173, 24.7, 24), [1, -1]).ravel()
@@ -39,8 +41,8 @@ def check(
 ) -> Report:
     """Probe a loss on these labels for wrong derivatives, NaN, flat regions and unboundedness.
 
-    All rows are tried at the intercept, and up to 32 with a wide range of labels are followed
-    away from it, one output at a time.
+    A short trial fit, with the labels for features, shows whether `train` can move. Then up to 32
+    rows with a wide range of labels are followed away from the intercept, one output at a time.
 
     Args:
         objective: A loss function, an `Objective` or one of XGBoost's names.
@@ -58,6 +60,7 @@ def check(
     try:
         with jax.enable_x64(dtype == np.float64):
             intercept, scale, is_rough = _at_intercept(objective, data, dtype)
+            in_trial = tuple(trial_findings(objective, data, is_rough))
     except (FloatingPointError, TypeError, ValueError) as error:
         return Report(
             (
@@ -71,13 +74,14 @@ def check(
     evidence, curves = _gather(objective, data, intercept, scale, dtype)
     with np.errstate(all="ignore"):
         found = (
+            *in_trial,
             *findings.wrong_derivatives(
                 evidence, objective.curvature in (None, "diagonal", "full")
             ),
             *findings.non_finite(evidence),
             *findings.flat_regions(evidence),
             *findings.unbounded_rows(evidence),
-            *findings.curvature_notes(evidence, is_rough),
+            *findings.curvature_notes(evidence),
         )
     return Report(found, intercept, curves)
 
@@ -89,7 +93,7 @@ def _at_intercept(
     problem = bind(objective, data, dtype)
     intercept = start.choose_intercept(problem, data, objective.n_outputs, None)
     margins = start.constant_margins(intercept, data)
-    _, g, h, _ = jax.jit(problem.expand)(margins)
+    _, g, h, _ = protected_jit(problem.expand)(margins)
     memory = start.first_memory(TrustRegion(None), problem, margins)
     radius, is_rough = memory[:, RADIUS].astype(np.float64), bool(memory[0, IS_ROUGH])
     with np.errstate(all="ignore"):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int64
 
-from jaxboost.boosting.diagnosis import WHERE_TRAP
-from jaxboost.tools.report import ERROR, NOTE, WARNING, Finding
+from jaxboost.boosting.diagnosis import USE_A_LINK, WHERE_TRAP
+from jaxboost.tools.report import NOTE, WARNING, Finding
 from jaxboost.tools.slices import Grid, Slices
 
 Places = Bool[np.ndarray, "outputs rows points"]
@@ -86,8 +86,8 @@ def non_finite(evidence: Evidence) -> Iterator[Finding]:
         ),
         (
             np.isnan(exact.value),
-            "the loss is NaN. Let the margin range freely, and map it to its domain with exp or "
-            "sigmoid.",
+            "the loss is NaN. update='auto' keeps the training rows inside its domain, but new "
+            f"rows can leave it. {USE_A_LINK}",
         ),
         (
             is_moderate & ~(np.isfinite(working.value) & np.isfinite(working.gradient)),
@@ -106,17 +106,8 @@ def flat_regions(evidence: Evidence) -> Iterator[Finding]:
     finite = np.where(np.isfinite(value), value, np.inf)
     lowest = finite.min(axis=2, keepdims=True)
     dead = (gradient == 0) & (evidence.below.gradient == 0) & (evidence.above.gradient == 0)
-    if dead.all():
-        yield Finding(
-            ERROR,
-            "dead gradient",
-            "the gradient is 0 wherever it was tried. Use a smooth stand-in for the loss.",
-        )
-    elif (
-        dead := dead
-        & np.isfinite(value)
-        & (value > lowest + 1e-6 * (np.abs(lowest) + np.abs(value)) + 1e-9)
-    ).any():
+    dead &= np.isfinite(value) & (value > lowest + 1e-6 * (np.abs(lowest) + np.abs(value)) + 1e-9)
+    if dead.any():
         yield Finding(
             WARNING,
             "dead gradient",
@@ -126,7 +117,7 @@ def flat_regions(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def curvature_notes(evidence: Evidence, is_rough: bool) -> Iterator[Finding]:
+def curvature_notes(evidence: Evidence) -> Iterator[Finding]:
     h = np.where(np.isfinite(evidence.at.curvature), evidence.at.curvature, 0)
     concave = h < -1e-6 * np.abs(h[..., :1]).max(axis=1, keepdims=True) - 1e-9 * np.abs(h).max(
         axis=2, keepdims=True
@@ -138,13 +129,6 @@ def curvature_notes(evidence: Evidence, is_rough: bool) -> Iterator[Finding]:
             "not convex",
             f"{where}, the curvature is {h[index]:.3g}. update='auto' copes; 'newton' needs its "
             "safeguard.",
-        )
-    if is_rough:
-        yield Finding(
-            NOTE,
-            "rough",
-            "most of the gradient lies where the curvature is flat or negative. update='auto' "
-            "will search the true loss for leaf values; 'newton' and 'hybrid' are likely to stall.",
         )
 
 

@@ -1,5 +1,6 @@
 """A loss along lines on which one margin of one row moves."""
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float, Int64
 
 from jaxboost.boosting.problem import diagonal
 from jaxboost.data.targets import Targets
+from jaxboost.native.xla import protected_jit
 from jaxboost.objectives.objective import Objective
 from jaxboost.tools.binding import bind
 
@@ -78,5 +80,6 @@ def take_slices(
 
         with np.errstate(over="ignore"):
             padded = np.pad(points, (*padding, (0, 0)), "edge").astype(dtype)
-        terms = jax.lax.map(one_output, (jnp.arange(n_outputs), padded))
+        every_output = protected_jit(functools.partial(jax.lax.map, one_output))
+        terms = every_output((jnp.arange(n_outputs), padded))
         return Slices(*(np.asarray(term, np.float64).swapaxes(1, 2) for term in terms))
