@@ -127,6 +127,14 @@ def test_masks_are_missing_values():
             found.fit(X, np.ma.masked_array(labels, hidden[:, 0]))
 
 
+def test_a_list_of_rows_keeps_its_long_ids_and_its_text():
+    level = np.arange(500) % 4
+    for cell in (lambda level: 2**60 + level, "abcd".__getitem__):
+        rows = [[cell(number), 0.5] for number in level.tolist()]
+        estimator = jb.JaxBoostRegressor(categorical=[0], **QUICK).fit(rows, level % 3)
+        np.testing.assert_allclose(estimator.predict(rows), level % 3, atol=0.01)
+
+
 GRADES = ["low", "medium", "high"]
 
 

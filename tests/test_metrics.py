@@ -181,6 +181,30 @@ def test_scikit_learns_functions_get_their_arguments_in_their_order():
         assert history[name][model.best_iteration] == pytest.approx(expected, abs=1e-5), name
 
 
+@pytest.mark.parametrize(
+    "excess",
+    [
+        lambda pred, y: pred - y,
+        lambda a, b: a - b,
+        lambda y, t: y - t,
+        lambda y_pred, y_true: y_pred - y_true,
+        lambda y_true, y_pred: y_pred - y_true,
+        lambda y, p: p - y,
+        lambda obs, predicted: predicted - obs,
+    ],
+)
+def test_the_names_of_a_functions_arguments_decide_their_order(excess):
+    assert jb.Metric(excess, maximize=None).score(np.array([5.0]), np.array([3.0]), {}) == 2
+
+
+def test_the_objectives_level_reaches_scikit_learns_function_unless_that_has_one():
+    pred, y, hyper = np.array([1.0, 2]), np.array([4.0, 1]), jb.objectives.quantile(0.9).hyper
+    fixed = functools.partial(sk.mean_pinball_loss, alpha=0.2)
+    for function, alpha in ((sk.mean_pinball_loss, 0.9), (fixed, 0.2)):
+        found = jb.Metric(function, maximize=False).score(pred, y, hyper)
+        assert found == sk.mean_pinball_loss(y, pred, alpha=alpha)
+
+
 def test_scikit_learns_functions_get_classes_where_they_take_those():
     rng = np.random.default_rng(0)
     three, two = rng.dirichlet(np.ones(3), 60), rng.dirichlet(np.ones(2), 60)

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -11,9 +11,10 @@ from jaxboost.boosting.row_means import as_probabilities
 from jaxboost.boosting.scores import Labels, Predictions
 
 _NAMES_OF_LABELS = (
-    *("y", "y_true", "y_test", "y_val", "y_valid", "y_obs", "ytrue", "labels_true"),
+    *("y", "y_true", "y_test", "y_val", "y_valid", "y_obs", "ytrue", "labels_true", "t"),
     *("label", "labels", "target", "targets", "true", "truth", "actual", "observed"),
 )
+_PARTS_OF_NAMES_OF_PREDICTIONS = ("pred", "prob", "hat")
 _CLASSIFICATION = "sklearn.metrics._classification"
 _RANKING = "sklearn.metrics._ranking"
 
@@ -37,16 +38,26 @@ def _first_two_parameters(function: Callable[..., Any]) -> tuple[str, str]:
     return first.lower(), second.lower()
 
 
+def is_scikit_learns(function: Callable[..., Any]) -> bool:
+    return _module_of(function).startswith("sklearn.metrics")
+
+
+def _names_predictions(name: str) -> bool:
+    return any(part in name for part in _PARTS_OF_NAMES_OF_PREDICTIONS)
+
+
 def takes_labels_first(function: Callable[..., Any]) -> bool:
-    """Whether a function is one of scikit-learn's, or names its first argument as the labels."""
+    """Whether a function is one of scikit-learn's, or names its arguments in that order."""
     first, second = _first_two_parameters(function)
     if first == "estimator":
         raise TypeError(
             "a scikit-learn scorer needs an estimator; pass the metric function, such as "
             "sklearn.metrics.r2_score"
         )
-    if _module_of(function).startswith("sklearn.metrics"):
+    if is_scikit_learns(function):
         return True
+    if _names_predictions(first) != _names_predictions(second):
+        return _names_predictions(second)
     return first in _NAMES_OF_LABELS and second not in _NAMES_OF_LABELS
 
 
@@ -57,7 +68,7 @@ def takes_margins(function: Callable[..., Any]) -> bool:
 
 def is_maximized(function: Callable[..., Any]) -> bool | None:
     """scikit-learn's names say which way is better. For other functions it is not known."""
-    if not _module_of(function).startswith("sklearn.metrics"):
+    if not is_scikit_learns(function):
         return None
     if _name_of(function).endswith(("_score", "_corrcoef")):
         return True
@@ -85,10 +96,15 @@ def _as_expected(function: Callable[..., Any], pred: Predictions, y: Labels) -> 
     return pred
 
 
-def arguments_for(
-    function: Callable[..., Any], pred: Predictions, y: Labels
-) -> tuple[np.ndarray, np.ndarray]:
-    """The predictions and labels, in the order and form that a metric takes them."""
-    if takes_labels_first(function):
-        return y, _as_expected(function, pred, y)
-    return pred, y
+def call_metric(
+    function: Callable[..., Any], pred: Predictions, y: Labels, keywords: Mapping[str, Any]
+) -> Any:
+    """Call a metric with its arguments in the order and form that it takes them."""
+    if not takes_labels_first(function):
+        return function(pred, y, **keywords)
+    if is_scikit_learns(function):  # which refuses an array without axes, as a `hyper` entry can be
+        keywords = {
+            name: value.item() if getattr(value, "shape", None) == () else value
+            for name, value in keywords.items()
+        }
+    return function(y, _as_expected(function, pred, y), **keywords)

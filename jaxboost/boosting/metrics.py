@@ -24,8 +24,8 @@ class Metric:
     Attributes:
         fn: `fn(pred, y)` takes NumPy arrays of all rows and returns a number. It also gets
             `sample_weight`, `group`, extras, `hyper` entries and `params`, if it names them.
-            A function whose first argument is called `y_true`, `y` or `labels`, as scikit-learn's
-            are, gets the labels first.
+            One of scikit-learn's functions gets the labels first, and so does any whose arguments
+            are named in that order, as in `(y_true, y_pred)`.
         maximize: Whether higher is better. Early stopping needs to know.
         on: Whether `pred` is the `"prediction"`, after the inverse link, or the `"margin"`.
         name: Its key in the history; the function's name by default.
@@ -49,7 +49,7 @@ class Metric:
 
     def score(self, pred: Predictions, y: Labels, keywords: Mapping[str, Any]) -> float:
         taken = {name: keywords[name] for name in self.names_taken(keywords)}
-        value = np.asarray(self.fn(*conventions.arguments_for(self.fn, pred, y), **taken))
+        value = np.asarray(conventions.call_metric(self.fn, pred, y, taken))
         if value.size != 1:
             raise ValueError(
                 f"the metric {self.name!r} must return one number, not shape {value.shape}"
@@ -139,8 +139,8 @@ def _resolve(metric: Any, name: str | None) -> Metric:
         return dataclasses.replace(_built_in(metric), name=name or metric)
     if not isinstance(metric, Metric):
         metric = Metric(metric, maximize=conventions.is_maximized(metric))
-        if conventions.takes_margins(metric.fn):
-            metric = dataclasses.replace(metric, on="margin")
+    if conventions.takes_margins(metric.fn):
+        metric = dataclasses.replace(metric, on="margin")
     return dataclasses.replace(
         metric, name=name or metric.name or getattr(metric.fn, "__name__", "metric")
     )

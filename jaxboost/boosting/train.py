@@ -2,6 +2,7 @@
 
 import functools
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -93,6 +94,8 @@ def train(
             if checkpoint is not None:
                 saver = Checkpoints(fit, checkpoint, checkpoint_seconds, is_spread)
             _run(fit, saver, ProgressBar(parsed.n_estimators, verbose), is_spread)
+    for caution in fit.cautions:
+        warnings.warn(caution, RuntimeWarning, stacklevel=2)
     return fit.model()
 
 

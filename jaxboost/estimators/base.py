@@ -92,18 +92,11 @@ class Booster(_Parameters, BaseEstimator):
         """X with its values as they are. A frame is left to the model, which matches its names."""
         if _column_names(X) is not None:
             return X
-        if isinstance(X, list | tuple):
-            cells = np.array(X, object)
-            # One type for all cells would turn numbers into text, or round long ids.
-            is_mixed = any(
-                isinstance(cell, str | bytes) or (isinstance(cell, int) and abs(cell) > 2**53)
-                for cell in cells.flat
-            )
-            X = cells if is_mixed else X
         checked = check_array(
             X, accept_sparse=True, dtype=None, ensure_all_finite=False, estimator=self
         )
-        return X if isinstance(X, np.ma.MaskedArray) else checked
+        # That drops a mask, and gives all of a list's cells one type, which can alter them.
+        return X if isinstance(X, np.ma.MaskedArray | list | tuple) else checked
 
     def _separated(self, X: Any, extras: Any, base_margin: Any) -> RowData:
         columns = row_columns(self.extra_columns, self.base_margin_column)

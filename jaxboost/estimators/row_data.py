@@ -67,6 +67,8 @@ def row_columns(extra_columns: ExtraColumns | None, base_margin_column: Any) -> 
 
 def _taken_out(X: Any, columns: RowColumns) -> tuple[Any, dict[Column, Any]]:
     """The features of X, and the values of its other columns."""
+    if isinstance(X, list | tuple):
+        X = np.array(X, object)
     if isinstance(X, np.ndarray):
         numbers = range(X.shape[1])
         values = {column: X[:, place] for column, place in columns.places(numbers).items()}

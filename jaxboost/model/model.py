@@ -56,7 +56,7 @@ class Model:
 
     @property
     def stop_reason(self) -> str:
-        """One of "completed", "early_stopping", "callback" and "interrupted"."""
+        """One of "completed", "early_stopping", "callback", "stalled" and "interrupted"."""
         return self.contents.stop_reason
 
     @property
@@ -244,14 +244,20 @@ class Model:
         link = None if output_margin else self._frozen_link()
         return as_jax_function(self.contents, self._rounds(None)[1], link)
 
-    def to_xgboost(self, *, output_margin: bool = False, by_code: bool = False) -> Any:
-        """An `xgboost.Booster` that predicts the same.
+    def to_xgboost(
+        self, *, output_margin: bool = False, by_code: bool = False, dense: bool = False
+    ) -> Any:
+        """An `xgboost.Booster` that predicts the same from the kind of table that was trained on.
+
+        Where XGBoost would read such a table differently, this raises an error that says which of
+        these to ask for.
 
         Args:
             output_margin: Whether to leave out the inverse link, which XGBoost may not have.
-            by_code: Whether the booster is to take `encode(X)`, and not a frame with categories.
+            by_code: Whether the booster is to take `encode(X)`, and not the table itself.
+            dense: Whether the booster is to take dense rows, though training had a sparse matrix.
         """
-        document = as_xgboost(self.contents, self._rounds(None)[1], output_margin, by_code)
+        document = as_xgboost(self.contents, self._rounds(None)[1], output_margin, by_code, dense)
         import xgboost
 
         return xgboost.Booster(
