@@ -40,7 +40,9 @@ class Checkpoints:
 
     def attach(self, fit: Fit) -> None:
         """Resume the fit, if the file is there, and save that fit from now on."""
-        identify, prefix = (released_identity, "") if self.is_released else (identity_of, _KEY_PREFIX)
+        identify, prefix = (
+            (released_identity, "") if self.is_released else (identity_of, _KEY_PREFIX)
+        )
         setups = self.everywhere(lambda: identify(fit.setup).digest())
         self.fit, self.key = fit, prefix + fingerprint(setups, of_params(fit.params, fit.dtype))
         if self.saved is None:

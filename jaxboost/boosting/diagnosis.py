@@ -104,7 +104,7 @@ def _advice(problem: Problem, margins: HostMargins, fault: _Fault, outside: str)
     if fault.term == "loss":
         return _advice_for_loss(problem, margins, fault, outside)
     if fault.term == "gradient":
-        return f"The loss is finite there, but may have a cusp, as a square root has at 0. Or: {WHERE_TRAP}"
+        return f"The loss may have a cusp there, as a square root has at 0. Or: {WHERE_TRAP}"
     if fault.term == "Hessian":
         return "The loss and its gradient are finite there, which is all that update='auto' needs."
     return "Check how the loss uses its params, and any params_update of your own."

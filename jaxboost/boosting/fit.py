@@ -157,7 +157,8 @@ class Fit:
                 state, positions = setup.devices.fetched(self.carried)
                 loss, rows = setup.program.watched_losses[index], setup.watched[index].rows
                 problem = Problem(loss, setup.program.method.kernels, rows, state.params)
-                refuse_bad_labels(problem, positions[index].margins, state.intercept, when)
+                margins = np.asarray(positions[index].margins)
+                refuse_bad_labels(problem, margins, setup.first.intercept, when)
             self._left_domain.add(name)
             self.cautions.append(f"in {when}, {OUTSIDE_DOMAIN}")
 
@@ -172,7 +173,7 @@ class Fit:
             params=self.params,
             contents=contents,
             first_margins=constant_margins(contents.intercept, setup.job.data),
-            last_margins=state.position.margins,
+            last_margins=np.asarray(state.position.margins),
             could_split=bool((setup.job.data.cuts.n_bins > 1).any()),
         )
         with np.errstate(all="ignore"):

@@ -19,8 +19,7 @@ Values = Float[Array, "outputs nodes"]
 Leaves = Int32[Array, "trees rows"]  # a tree per output, or one for all
 Sample = Shaped[Array, " rows"]  # whether each row is in a round's sample, or how many times
 
-_MAX_HALVINGS = 10
-_ROOM = 2.0  # a step must stay inside the domain even if it is so many times as long
+MAX_HALVINGS = 10
 _WILD = 1e6  # times the loss of all rows
 
 
@@ -152,37 +151,9 @@ class Verified(NamedTuple):
     harmful: Bool[Array, "outputs nodes"]
 
 
-def keep_inside(proposal: Proposal, values: Values) -> Values:
-    """Halve the leaves that would take a row out of the loss's domain, or most of the way out.
-
-    A row that would leave is blamed on its leaf in every tree. All other leaves keep their values.
-    """
-
-    def at_same_fractions(kept: Values, _: Proposal, values: Values) -> Values:
-        return values * quotient(jnp.abs(kept), jnp.abs(lax.stop_gradient(values)), 1)
-
-    return with_derivative(_keep_inside, at_same_fractions, proposal, values)
-
-
-def _keep_inside(proposal: Proposal, values: Values) -> Values:
-    problem, n_nodes = proposal.problem, values.shape[1]
-
-    def shorten(state: tuple[Values, Array, Array]) -> tuple[Values, Array, Array]:
-        values, n_halvings, _ = state
-        is_outside = ~jnp.isfinite(proposal.losses_after(_ROOM * values))
-
-        def count_outside(leaves: Int32[Array, " rows"]) -> Float[Array, " nodes"]:
-            return problem.sum_by_leaf((is_outside.astype(values.dtype),), leaves, n_nodes)[0]
-
-        is_blamed = (map_first_axis(count_outside, proposal.leaves) > 0) & (values != 0)
-        factor = jnp.where(n_halvings < _MAX_HALVINGS, 0.5, 0).astype(values.dtype)
-        return jnp.where(is_blamed, factor * values, values), n_halvings + 1, is_blamed.any()
-
-    def goes_on(state: tuple[Values, Array, Array]) -> Bool[Array, ""]:
-        _, n_halvings, has_shortened = state
-        return has_shortened & (n_halvings < 2 * _MAX_HALVINGS)
-
-    return lax.while_loop(goes_on, shorten, (values, jnp.int32(0), jnp.bool_(True)))[0]
+def at_same_fractions(shortened: Values, values: Values) -> Values:
+    """Shortened values as fixed fractions of the full ones, which gives them a derivative."""
+    return values * quotient(jnp.abs(shortened), jnp.abs(lax.stop_gradient(values)), 1)
 
 
 def halve_harmful(
@@ -199,14 +170,12 @@ def halve_harmful(
     leaves stand or fall together. A rise within the `tolerance` does not count as harm.
     """
 
-    def at_same_fractions(found: Verified, proposal: Proposal, values: Values, *_: Any) -> Verified:
-        kept = values * quotient(jnp.abs(found.values), jnp.abs(lax.stop_gradient(values)), 1)
+    def smooth(found: Verified, proposal: Proposal, values: Values, *_: Any) -> Verified:
+        kept = at_same_fractions(found.values, values)
         total = proposal.problem.total(proposal.losses_after(kept))[0]
         return found._replace(values=kept, total_loss=total)
 
-    return with_derivative(
-        _halve, at_same_fractions, proposal, values, total_before, enough, tolerance
-    )
+    return with_derivative(_halve, smooth, proposal, values, total_before, enough, tolerance)
 
 
 def _halve(
@@ -220,7 +189,7 @@ def _halve(
     by_leaf = problem.is_separable and len(proposal.leaves) == 1 and proposal.monotony is None
 
     def examine(last: Verified) -> Verified:
-        factor = jnp.where(last.halvings < _MAX_HALVINGS, 0.5, 0).astype(values.dtype)
+        factor = jnp.where(last.halvings < MAX_HALVINGS, 0.5, 0).astype(values.dtype)
         tried = materialised(
             jnp.where(last.harmful & (last.halvings >= 0), last.values * factor, last.values)
         )
@@ -237,7 +206,7 @@ def _halve(
         return Verified(tried, total, last.halvings + 1, harmful[None] & (tried != 0))
 
     def unsettled(last: Verified) -> Bool[Array, ""]:
-        return last.harmful.any() & (last.halvings < 2 * _MAX_HALVINGS)
+        return last.harmful.any() & (last.halvings < 2 * MAX_HALVINGS)
 
     total = problem.total(proposal.losses_after(values))[0]
     promised = -problem.total_of_nodes((proposal.gradients * values).ravel())[0]

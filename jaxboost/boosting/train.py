@@ -14,7 +14,7 @@ from jaxboost.boosting import interrupts
 from jaxboost.boosting.checkpoints import Checkpoints
 from jaxboost.boosting.fit import Fit
 from jaxboost.boosting.inputs import ROW_DATA, training_set
-from jaxboost.boosting.job import checked_params, make_job, objective_for
+from jaxboost.boosting.job import Job, checked_params, make_job, objective_for
 from jaxboost.boosting.monitor import Callback, ProgressBar, as_callbacks
 from jaxboost.boosting.setup import set_up
 from jaxboost.boosting.sharding import spans_processes
@@ -73,6 +73,7 @@ def train(
 
     Raises:
         FloatingPointError: If a loss or a derivative is not finite.
+        ValueError: If the default update cannot move the loss; it says why.
         KeyboardInterrupt: On Ctrl-C, after saving any checkpoint. Its attribute `model` holds the
             rounds that are done, or None if the fit had not begun.
     """
@@ -87,12 +88,18 @@ def train(
         read = functools.partial(training_set, X, y, params | row_data)
         data = SpreadDataset(read) if is_spread else read()
         resolved = objective_for(objective, params, data)
-        job = make_job(resolved, parsed, data, eval_set, metrics, init_model)
+
+        def job_on(data: Dataset) -> Job:
+            return make_job(resolved, parsed, data, eval_set, metrics, init_model)
+
+        saver = None
+        if checkpoint is not None:
+            saver = Checkpoints(checkpoint, checkpoint_seconds, is_spread)
+        job = saver.job_for(job_on, data) if saver else job_on(data)
         with jax.enable_x64(job.dtype == np.float64):
             fit = Fit(set_up(job, mesh), parsed, listed_callbacks)
-            saver = None
-            if checkpoint is not None:
-                saver = Checkpoints(fit, checkpoint, checkpoint_seconds, is_spread)
+            if saver:
+                saver.attach(fit)
             _run(fit, saver, ProgressBar(parsed.n_estimators, verbose), is_spread)
     for caution in fit.cautions:
         warnings.warn(caution, RuntimeWarning, stacklevel=2)

@@ -2,19 +2,18 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
+from jaxboost.boosting.domain import keep_inside, radius_inside
 from jaxboost.boosting.joint_leaves import solve_jointly
 from jaxboost.boosting.leaves import (
     Proposal,
     Values,
     halve_harmful,
-    keep_inside,
     search_leaves,
     search_round,
 )
@@ -29,25 +28,30 @@ from jaxboost.boosting.problem import (
     shifted,
     with_diagonal,
 )
+from jaxboost.boosting.subgradient import natural_step, past_stalls
 from jaxboost.boosting.survey import survey
-from jaxboost.boosting.tangents import bounded_loop, held_fixed, quotient
+from jaxboost.boosting.tangents import bounded_loop, quotient
 from jaxboost.boosting.traits import find_traits
+from jaxboost.boosting.trust_memory import (
+    AGE,
+    EMPHASIS,
+    HAS_EDGE,
+    HAS_OWN_GRADIENT,
+    HAS_STALLED,
+    IS_ROUGH,
+    LOSS,
+    N_FIELDS,
+    RADIUS,
+    REACH,
+    UNIT,
+    updated,
+)
 from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
 from jaxboost.objectives.bound import VALUE_ONLY
 
 PerOutput = Float[Array, " outputs"]
 # Gives the safe gradient and curvature, for a pass over the rows that follows its argument.
 Terms = Callable[[Array], tuple[Margins, Curvature]]
-
-# The fields of the memory. From IS_ROUGH on, they are the same for every output.
-RADIUS, REACH, UNIT, EMPHASIS, IS_ROUGH = range(5)
-AGE = 5  # the sum of the learning rates since UNIT and EMPHASIS were measured
-LOSS = 6  # the total after the last round, or -inf before the first
-HAS_EDGE = 7
-FOLLOWS_GRADIENT = 8  # whether steps are taken without the approval of the loss's value
-LOWEST_LOSS = 9  # since that began
-ROUNDS_SINCE_LOWEST = 10
-N_FIELDS = 11
 
 # These four were tuned on `experiments.gauntlet`.
 _CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XGBoost's is 1
@@ -59,11 +63,7 @@ _MAX_AGE = 0.45
 _MEASURED_ROWS = 1 << 20
 _LEAST_RELATIVE_GAIN = 1e-6
 _SEARCH_TRIALS = 3
-_STALLED_RADIUS = 1 / 64  # as a share of the natural step
-_PATIENCE = 10  # rounds without a new lowest loss, after which unchecked steps are halved
-_EDGE_OCTAVES = 16
-_EDGE_BISECTIONS = 4
-_EDGE_SHARE = 0.5
+_REFUSED_STRETCH = 0.3  # steps were halved more than once
 _LEAST_RADIUS = 1e-9  # as a share of the reach
 
 
@@ -88,48 +88,6 @@ def _slope_across(
     return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width / 2))
 
 
-def _radius_inside(
-    problem: Problem, margins: Margins, gradient: Margins, radius: PerOutput
-) -> Margins:
-    """Each row's own radius: no more than half its way downhill to the edge of the loss's domain.
-
-    The curvature |g| / radius then acts as a barrier, as in an interior-point method. Trees learn
-    to split the rows near the edge from the others, which stay free to move.
-    """
-    problem, margins, gradient, fixed_radius = held_fixed((problem, margins, gradient, radius))
-
-    def one_output(arguments: tuple[Array, Array, Array]) -> Array:
-        output, slope, longest = arguments
-
-        def bisect(turn: Array, octaves: Array) -> Array:
-            stride = _EDGE_OCTAVES >> (turn + 1)
-            shift = -jnp.sign(slope) * jnp.ldexp(longest / _EDGE_SHARE, octaves + stride)
-            is_inside = jnp.isfinite(problem.losses(shifted(margins, output, shift)))
-            return jnp.where(is_inside, octaves + stride, octaves)
-
-        nearest = jnp.full(slope.shape, 1 - _EDGE_OCTAVES)
-        return lax.fori_loop(0, _EDGE_BISECTIONS, bisect, nearest)
-
-    octaves = map_first_axis(one_output, (jnp.arange(len(margins)), gradient, fixed_radius))
-    return radius[:, None] * jnp.ldexp(jnp.ones_like(margins), octaves)
-
-
-def _natural_step(problem: Problem, margins: Margins) -> tuple[PerOutput, PerOutput]:
-    """A typical row's step, found without moving it; and the gradient's total size.
-
-    The step is Newton's, or if that is far longer Polyak's, over which the loss would fall to 0.
-    """
-    terms = held_fixed(problem).expand(lax.stop_gradient(margins))
-    h = diagonal(terms.curvature)
-    mass, curvature = problem.total(
-        problem.weighted(jnp.abs(terms.gradient)),
-        problem.weighted(jnp.where(jnp.isfinite(h), jnp.abs(h), 0)),
-    )
-    loss = problem.total(problem.weighted(jnp.abs(terms.value)))[0]
-    step = jnp.minimum(quotient(mass, curvature, jnp.inf), 2 * quotient(loss, mass, 0))
-    return lax.stop_gradient((step, mass))
-
-
 @dataclasses.dataclass(frozen=True)
 class TrustRegion:
     """No row's curvature is less than |g| / radius, so no leaf steps further than the radius.
@@ -148,21 +106,22 @@ class TrustRegion:
 
     def init(self, problem: Problem, margins: Margins) -> Memory:
         radius, reach, is_rough = survey(problem, margins)
-        fields = {
+        fields: dict[int, ArrayLike] = {
             RADIUS: radius,
             REACH: reach,
             IS_ROUGH: is_rough,
             AGE: jnp.inf,
             LOSS: -jnp.inf,
             HAS_EDGE: self.has_edge,
-            FOLLOWS_GRADIENT: self.has_own_gradient,
+            HAS_OWN_GRADIENT: self.has_own_gradient,
         }
-        return _updated(jnp.zeros((len(margins), N_FIELDS), margins.dtype), fields)
+        return updated(jnp.zeros((len(margins), N_FIELDS), margins.dtype), fields)
 
     def explored(self, memory: np.ndarray, problem: Problem, margins: np.ndarray) -> np.ndarray:
         traits = find_traits(problem, margins, memory[:, REACH])
         memory = memory.copy()
-        memory[:, HAS_EDGE], memory[:, FOLLOWS_GRADIENT] = traits.has_edge, traits.has_own_gradient
+        memory[:, HAS_EDGE] = traits.has_edge
+        memory[:, HAS_OWN_GRADIENT] = traits.has_own_gradient
         return memory
 
     def can_use(self, memory: np.ndarray) -> bool:
@@ -173,7 +132,7 @@ class TrustRegion:
             self,
             is_rough=bool(memory[0, IS_ROUGH]),
             has_edge=bool(memory[0, HAS_EDGE]),
-            has_own_gradient=bool(memory[0, FOLLOWS_GRADIENT] == 1),
+            has_own_gradient=bool(memory[0, HAS_OWN_GRADIENT]),
         )
 
     def quadratic(
@@ -187,11 +146,11 @@ class TrustRegion:
         # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
         h = jnp.where(jnp.isfinite(h), h, 0)
         if self.is_rough:
-            uses_hessian = not problem.is_separable and memory[0, FOLLOWS_GRADIENT] > 0
+            uses_hessian = not problem.is_separable and memory[0, HAS_STALLED] > 0
             h = jnp.where(uses_hessian, h, 0)
         row_radius = radius[:, None]
         if self.has_edge:
-            row_radius = _radius_inside(problem, margins, g, radius)
+            row_radius = radius_inside(problem, margins, g, radius)
         return g, with_diagonal(h, jnp.maximum(diagonal(h), jnp.abs(g) * (1 / row_radius)))
 
     def scales(
@@ -237,7 +196,7 @@ class TrustRegion:
             return g[..., kept], curvature[..., kept]
 
         unit, emphasis = self.scales(sample, memory, terms, stride)
-        return _updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
+        return updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
 
     def target(
         self, problem: Problem, settings: Settings, memory: Memory, margins: Margins, round_: Array
@@ -279,7 +238,7 @@ class TrustRegion:
             steps = search_round(proposal, _SEARCH_TRIALS)
         if proposal.problem.is_separable:
             return steps
-        return jnp.where(memory[0, FOLLOWS_GRADIENT] > 0, proposal.steps, steps)
+        return jnp.where(memory[0, HAS_STALLED] > 0, proposal.steps, steps)
 
     def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
         problem, rate = proposal.problem, settings.learning_rate
@@ -288,8 +247,8 @@ class TrustRegion:
             values = keep_inside(proposal, values)
         tolerance: Array | float = jnp.inf if self.has_own_gradient else 0.0
         if not problem.is_separable:
-            natural_step, mass = _natural_step(problem, proposal.margins)
-            tolerance = jnp.where(memory[0, FOLLOWS_GRADIENT] > 0, mass @ natural_step, 0)
+            natural = natural_step(problem, proposal.margins)
+            tolerance = memory[0, HAS_STALLED] * natural.stake
         before = -jnp.inf if proposal.has_drifted else memory[0, LOSS]
         enough = jnp.maximum(0.75 - rate, 0.25)
         verified = halve_harmful(proposal, values, before, enough, tolerance)
@@ -299,27 +258,30 @@ class TrustRegion:
             *(jnp.abs(proposal.gradients * length) for length in lengths)
         )
         stretch = quotient(taken, proposed, 1)
-        remembered = self.remember(memory, stretch, settings, jnp.abs(proposal.steps).max(axis=1))
-        remembered = _updated(remembered, {LOSS: verified.total_loss})
+        remembered = self.remember(self._within_steps(memory, proposal, stretch), stretch, settings)
+        remembered = updated(remembered, {LOSS: verified.total_loss})
         notes = {"stretch": stretch, "halvings": verified.halvings}
         if self.has_own_gradient or not problem.is_separable:
-            notes["unchecked"] = jnp.minimum(memory[0, FOLLOWS_GRADIENT], 1)
+            notes["unchecked"] = memory[0, HAS_OWN_GRADIENT] + memory[0, HAS_STALLED]
         if not problem.is_separable:
-            remembered = _past_stalls(memory, remembered, natural_step)
+            remembered = past_stalls(memory, remembered, natural)
         return Outcome(verified.values, verified.total_loss, remembered, notes)
 
-    def remember(
-        self, memory: Memory, stretch: Array, settings: Settings, longest=jnp.inf
-    ) -> Memory:
+    def _within_steps(self, memory: Memory, proposal: Proposal, stretch: PerOutput) -> Memory:
+        """Bring the radius down to steps that were refused, from wherever far beyond them it is."""
+        if self.is_rough:
+            return memory
+        longest = jnp.abs(proposal.steps).max(axis=1)
+        is_refused = (stretch < _REFUSED_STRETCH) & (longest > 0)
+        radius = jnp.minimum(memory[:, RADIUS], jnp.where(is_refused, longest, jnp.inf))
+        return updated(memory, {RADIUS: radius})
+
+    def remember(self, memory: Memory, stretch: Array, settings: Settings) -> Memory:
         is_searched = self.is_rough and not self.has_own_gradient
         radius = self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if is_searched else 1))
-        if not self.is_rough:
-            # A radius far beyond the steps would take many rounds to come down to them.
-            is_refused = (stretch < 0.3) & (longest > 0)
-            radius = jnp.where(is_refused, jnp.minimum(radius, longest / 2), radius)
         # Scales that were measured at another radius are out of date.
         drift = jnp.abs(jnp.log(radius / memory[:, RADIUS])).max()
-        return _updated(
+        return updated(
             memory, {RADIUS: radius, AGE: memory[:, AGE] + settings.learning_rate + drift}
         )
 
@@ -331,40 +293,3 @@ class TrustRegion:
         else:
             radius = jnp.minimum(radius * jnp.clip(1.5 * stretch, 0.5, 1.5), reach)
         return jnp.clip(radius, _LEAST_RADIUS * jnp.minimum(reach, 1), 1e30)
-
-
-def _past_stalls(before: Memory, after: Memory, natural_step: PerOutput) -> Memory:
-    """Switch a loss that couples rows to the subgradient method once its radius has collapsed.
-
-    At a tie or a kink between rows no step along the gradient need lower the loss, however short.
-    Steps of a fixed length still get there (Shor 1985), so long as the length is reduced whenever
-    progress ends.
-    """
-    was_following = before[0, FOLLOWS_GRADIENT] > 0
-    has_stalled = ~was_following & jnp.any(after[:, RADIUS] < _STALLED_RADIUS * natural_step)
-    is_lowest = after[0, LOSS] < before[0, LOWEST_LOSS]
-    n_rounds = jnp.where(is_lowest, 0, before[0, ROUNDS_SINCE_LOWEST] + 1)
-    has_plateaued = n_rounds >= _PATIENCE
-    factor = jnp.where(has_plateaued, 0.5, jnp.where(is_lowest, 1.05, 1))
-    usable_step = jnp.where(natural_step > 0, natural_step, before[:, RADIUS])
-    radius = jnp.where(
-        has_stalled, usable_step, jnp.minimum(factor * before[:, RADIUS], usable_step)
-    )
-    fields = {
-        RADIUS: radius,
-        REACH: jnp.maximum(before[:, REACH], radius),
-        AGE: jnp.where(has_stalled, jnp.inf, after[:, AGE]),
-        FOLLOWS_GRADIENT: 2,
-        LOWEST_LOSS: jnp.where(
-            has_stalled, jnp.inf, jnp.minimum(after[0, LOSS], before[0, LOWEST_LOSS])
-        ),
-        ROUNDS_SINCE_LOWEST: jnp.where(has_stalled | has_plateaued, 0, n_rounds),
-    }
-    return jnp.where(was_following | has_stalled, _updated(after, fields), after)
-
-
-def _updated(memory: Memory, fields: dict[int, Any]) -> Memory:
-    columns = [fields.get(index, memory[:, index]) for index in range(memory.shape[1])]
-    return jnp.stack(
-        [jnp.broadcast_to(own, len(memory)).astype(memory.dtype) for own in columns], axis=1
-    )

@@ -61,9 +61,9 @@ class Traced:
 
         XLA would drop what is not used, but only after JAX had traced and lowered it.
         """
-        structure = jax.tree.structure(self.result_shapes)
+        shapes, structure = jax.tree.flatten(self.result_shapes)
         results = self._function(n_results)(*jax.tree.leaves(arguments))
-        return jax.tree.unflatten(structure, results + [None] * (structure.num_leaves - n_results))
+        return jax.tree.unflatten(structure, [*results, *[None] * (len(shapes) - n_results)])
 
     def __hash__(self) -> int:
         return hash(self.digest)

@@ -26,7 +26,9 @@ class Journal:
         try:
             self._file.execute("CREATE TABLE IF NOT EXISTS members_1 (key PRIMARY KEY, arrays)")
             released = "SELECT 1 FROM members_1 WHERE key NOT LIKE ? LIMIT 1"
-            self.has_released_keys = bool(self._file.execute(released, [f"{KEY_PREFIX}%"]).fetchall())
+            self.has_released_keys = bool(
+                self._file.execute(released, [f"{KEY_PREFIX}%"]).fetchall()
+            )
         except sqlite3.Error as error:
             self.close()
             raise ValueError(f"{path} is not a results file: {error}") from error

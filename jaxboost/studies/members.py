@@ -22,14 +22,14 @@ from jaxboost.boosting.metrics import Metric
 from jaxboost.boosting.params import Params
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.released import released_identity, with_released_intercept
-from jaxboost.data import released
-from jaxboost.studies.journal import KEY_PREFIX
 from jaxboost.boosting.setup import Setup, bind, set_up
+from jaxboost.data import released
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
 from jaxboost.objectives.expansion import as_prediction
 from jaxboost.objectives.objective import GROUP
 from jaxboost.studies.folds import Split
+from jaxboost.studies.journal import KEY_PREFIX
 from jaxboost.studies.settings import Setting
 
 HostMargins = Float[np.ndarray, "outputs rows"]
@@ -83,7 +83,9 @@ def _judge(setup: Setup, data: Dataset, metric: Metric | None) -> Judge:
 class Bench:
     """One split, set up for the settings that share a key."""
 
-    def __init__(self, job: Job, held_out: dict[str, Dataset], metric: Metric | None, is_released: bool) -> None:
+    def __init__(
+        self, job: Job, held_out: dict[str, Dataset], metric: Metric | None, is_released: bool
+    ) -> None:
         self.is_released = is_released
         self.precision = functools.partial(jax.enable_x64, job.dtype == np.float64)
         with self.precision():
@@ -138,7 +140,12 @@ class Fold:
     """One split's rows, and the benches on them. Each is made when a thread first needs it."""
 
     def __init__(
-        self, data: Mapping[int, Dataset], split: Split, sizes: list[int], metric: Metric | None, is_released: bool = False
+        self,
+        data: Mapping[int, Dataset],
+        split: Split,
+        sizes: list[int],
+        metric: Metric | None,
+        is_released: bool = False,
     ) -> None:
         self._data, self._split, self._sizes, self._metric = data, split, sizes, metric
         self._is_released = is_released
@@ -168,7 +175,9 @@ class Fold:
         return make_job(objective, params, train, watched, [], None, {GROUP, *taken}), held_out
 
     def bench(self, setting: Setting) -> Bench:
-        return self._once(setting.setup_key, lambda: Bench(*self.job(setting), self._metric, self._is_released))
+        return self._once(
+            setting.setup_key, lambda: Bench(*self.job(setting), self._metric, self._is_released)
+        )
 
     def as_released(self) -> "Fold":
         """The fold as version 0.1.0 set it up, by which the results of that version are found."""

@@ -14,7 +14,8 @@ from jaxboost.boosting.compilation import run_compiled
 from jaxboost.boosting.diagnosis import explain_failure
 from jaxboost.boosting.loss_params import params_rule
 from jaxboost.boosting.problem import Margins, Problem, diagonal
-from jaxboost.boosting.trust_region import RADIUS, TrustRegion
+from jaxboost.boosting.trust_memory import RADIUS
+from jaxboost.boosting.trust_region import TrustRegion
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
 from jaxboost.model.link import FrozenLink, link_of

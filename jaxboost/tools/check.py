@@ -10,7 +10,8 @@ from jaxtyping import Float
 
 from jaxboost.boosting import start
 from jaxboost.boosting.problem import diagonal
-from jaxboost.boosting.trust_region import IS_ROUGH, RADIUS, TrustRegion
+from jaxboost.boosting.trust_memory import IS_ROUGH, RADIUS
+from jaxboost.boosting.trust_region import TrustRegion
 from jaxboost.data.targets import Targets
 from jaxboost.native.xla import protected_jit
 from jaxboost.objectives.bound import precision_for

@@ -79,7 +79,7 @@ def _along(reading: Reading, output: int, shift: float) -> Point:
 
 
 def _zero_of_slope(evaluate: Evaluate, near: Reading, far: Reading, output: int) -> Reading:
-    """The lowest point that Brent's method tries, between two at which the slopes differ in sign."""
+    """The lowest point that Brent's method tries, between two with opposite slopes."""
     from scipy import optimize  # slow to import, and often not needed
 
     known = {reading.point[output]: reading for reading in (near, far)}
