@@ -1,7 +1,8 @@
 """The default update on generated losses: families, links, scales, mixtures and coupled rows.
 
 The score is the share of the true margins' gain over the best constant that the model achieves on
-test rows. A case passes at 60%. One that falls short with no error is a silent failure.
+test rows. A case passes at 60%. A test row outside the loss's domain is scored as the worst one
+inside it, as in training; such a case is counted apart, and fails unless `train` warned of it.
 """
 
 import argparse
@@ -22,8 +23,9 @@ SETTINGS = {"n_estimators": 1000, "early_stopping_rounds": 30, "max_depth": 4, "
 
 
 class Result(NamedTuple):
-    verdict: str  # "passes", "error" or "falls short"
+    verdict: str  # "passes", "passes, warned of rows outside", "error" or "fails silently"
     share: float
+    n_outside: int
     n_rounds: int
     message: str  # the error or the warnings
 
@@ -38,24 +40,30 @@ def run(case: Case) -> Result:
         try:
             model = jb.train(case.objective, part(TRAIN), eval_set=part(VALIDATION), **SETTINGS)
         except (ArithmeticError, ValueError) as error:
-            return Result("error", np.nan, 0, str(error))
+            return Result("error", np.nan, 0, 0, str(error))
     margins = model.predict(case.X[TEST], output_margin=True).astype(np.float64)
     with np.errstate(all="ignore"):
-        gain = case.constant_score - case.score(margins)
-    share = gain / (case.constant_score - case.true_score)
-    verdict = "passes" if share >= PASS_MARK else "falls short"
+        losses = np.atleast_1d(case.score(margins))
+    is_inside = np.isfinite(losses)
+    score = np.where(is_inside, losses, losses[is_inside].max(initial=-np.inf)).mean()
+    share = (case.constant_score - score) / (case.constant_score - case.true_score)
+    n_outside = np.count_nonzero(~is_inside)
     message = " ".join(str(warning.message) for warning in caught)
-    return Result(verdict, share, model.best_iteration + 1, message)
+    if not PASS_MARK <= share < np.inf or (n_outside and "domain" not in message):
+        verdict = "fails silently"
+    else:
+        verdict = "passes, warned of rows outside" if n_outside else "passes"
+    return Result(verdict, share, n_outside, model.best_iteration + 1, message)
 
 
 def main(cases: dict, label_scales: list[float], seed: int) -> None:
-    print_header("Loss", "Labels x", "Verdict", "Share of the true gain", "Rounds", "Message")
+    print_header("Loss", "Labels x", "Verdict", "Share", "Rows outside", "Rounds", "Message")
     results = []
     for name, make in cases.items():
         for scale in label_scales:
             result = run(make(scale, seed))
-            share = f"{result.share:.0%}"
-            print_row(name, scale, result.verdict, share, result.n_rounds, result.message[:120])
+            figures = (f"{result.share:.0%}", result.n_outside, result.n_rounds)
+            print_row(name, scale, result.verdict, *figures, result.message[:80])
             results.append(result)
     verdicts = collections.Counter(result.verdict for result in results)
     median = np.nanmedian([result.share for result in results])

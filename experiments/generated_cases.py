@@ -27,7 +27,7 @@ class Case(NamedTuple):
     X: np.ndarray
     y: np.ndarray
     row_data: dict  # `extras` or `group`, for all rows
-    score: Callable  # the mean loss of some margins on the test rows
+    score: Callable  # each test row's loss at some margins; one number if rows are coupled
     constant_score: float
     true_score: float
 
@@ -115,11 +115,6 @@ FAMILIES = {
 }
 
 
-def _mean_or_infinity(losses):
-    """One row outside the loss's domain makes the whole score infinite."""
-    return float(np.nan_to_num(np.mean(losses), nan=np.inf, posinf=np.inf))
-
-
 def family_case(name, link_name, label_scale, seed=0):
     """The margins are the shapes, the location if there is one, and the scale."""
     family, link = FAMILIES[name], LINKS[link_name]
@@ -147,7 +142,7 @@ def family_case(name, link_name, label_scale, seed=0):
         return family.standard_loss((y - location) / scale, *shapes) + jnp.log(scale)
 
     def score_parameters(values):
-        return _mean_or_infinity(-family.distribution.logpdf(y[TEST], *values))
+        return -family.distribution.logpdf(y[TEST], *values)
 
     def score(margins):
         return score_parameters(parameters(margins.reshape(len(margins), -1).T, link.in_numpy))
@@ -156,8 +151,8 @@ def family_case(name, link_name, label_scale, seed=0):
     placement = {"loc": first_location} if family.has_location else {"floc": 0}
     constant = family.distribution.fit(y[TEST], *first_shapes, scale=first_scale, **placement)
     objective = jb.Objective(loss, n_outputs=n_shapes + family.has_location + 1)
-    true_score = score_parameters([values[TEST] for values in truth])
-    return Case(objective, X, y, {}, score, score_parameters(constant), true_score)
+    true_score = score_parameters([values[TEST] for values in truth]).mean()
+    return Case(objective, X, y, {}, score, score_parameters(constant).mean(), true_score)
 
 
 def _with_searched_constant(objective, X, y, score, truth, row_data=None):
@@ -165,11 +160,11 @@ def _with_searched_constant(objective, X, y, score, truth, row_data=None):
     truth = truth[TEST]
 
     def score_constant(constant):
-        return score(np.broadcast_to(constant.reshape(truth.shape[1:]), truth.shape))
+        return score(np.broadcast_to(constant.reshape(truth.shape[1:]), truth.shape)).mean()
 
     first = np.atleast_1d(truth.mean(axis=0))
     best = optimize.minimize(score_constant, first, method="Nelder-Mead")
-    return Case(objective, X, y, row_data or {}, score, best.fun, score(truth))
+    return Case(objective, X, y, row_data or {}, score, best.fun, score(truth).mean())
 
 
 def poisson_case(link_name, label_scale, seed=0):
@@ -182,12 +177,12 @@ def poisson_case(link_name, label_scale, seed=0):
         return link.in_jax(pred) - y * jnp.log(link.in_jax(pred))
 
     def score_means(means):
-        return _mean_or_infinity(-stats.poisson.logpmf(counts[TEST], means))
+        return -stats.poisson.logpmf(counts[TEST], means)
 
     def score(margins):
         return score_means(link.in_numpy(margins) / label_scale)
 
-    scores = (score_means(counts[TEST].mean()), score_means(mean[TEST]))
+    scores = (score_means(counts[TEST].mean()).mean(), score_means(mean[TEST]).mean())
     return Case(jb.Objective(loss), X, label_scale * counts, {}, score, *scores)
 
 
@@ -210,7 +205,7 @@ def mixture_case(n_components, label_scale, seed=0):
         logits, means, log_scales = np.split(margins, 3, axis=1)
         densities = stats.norm.logpdf(y[TEST, None], means, np.exp(log_scales))
         joint = special.log_softmax(logits, axis=1) + densities
-        return _mean_or_infinity(-special.logsumexp(joint, axis=1))
+        return -special.logsumexp(joint, axis=1)
 
     objective = jb.Objective(loss, n_outputs=3 * n_components)
     return _with_searched_constant(objective, X, y, score, np.hstack([logits, means, log_scales]))
@@ -236,10 +231,10 @@ def product_case(rank, label_scale, seed=0):
         return jnp.sum(((left @ right).ravel() - y) ** 2)
 
     def score(margins):
-        return _mean_or_infinity((product(margins) - y[TEST]) ** 2)
+        return ((product(margins) - y[TEST]) ** 2).mean(axis=1)
 
     objective = jb.Objective(loss, n_outputs=6 * rank)
-    return Case(objective, X, y, {}, score, y[TEST].var(axis=0).mean(), score(truth[TEST]))
+    return Case(objective, X, y, {}, score, y[TEST].var(axis=0).mean(), score(truth[TEST]).mean())
 
 
 def _worst_tenth(errors, side, xp):
@@ -289,7 +284,7 @@ def coupled_case(name, label_scale, seed=0):
         return COUPLED[name](pred - y, side, jnp)
 
     def score(margins):
-        return _mean_or_infinity(COUPLED[name](margins - y[TEST], side[TEST], np))
+        return COUPLED[name](margins - y[TEST], side[TEST], np)
 
     objective = jb.Objective(loss, coupling="all")
     return _with_searched_constant(objective, X, y, score, truth, {"extras": {"side": side}})

@@ -23,6 +23,10 @@ OUTSIDE_DOMAIN = (
     "a held-out row's margin left the loss's domain. Such a row is scored as the worst one inside "
     f"it. Predictions for new rows can leave it too. {USE_A_LINK}"
 )
+NEAR_EDGE = (
+    "some training rows have come close to the edge of the loss's domain, so predictions for new "
+    f"rows can leave it. {USE_A_LINK}"
+)
 _BAD_LABEL = "No margin that was tried makes it finite. Check that row's label and extras."
 
 

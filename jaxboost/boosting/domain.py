@@ -13,7 +13,6 @@ from jaxboost.boosting.leaves import MAX_HALVINGS, Proposal, Values, at_same_fra
 from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis, shifted
 from jaxboost.boosting.tangents import held_fixed, with_derivative
 
-_EDGE_SHARE = 0.5  # of a row's way to the edge, which is the most that its radius may be
 _BISECTIONS = 4  # of the octave in which the edge lies
 _ROOM = 2.0  # a round's step must stay inside even if it is so many times as long
 
@@ -21,7 +20,7 @@ _ROOM = 2.0  # a round's step must stay inside even if it is so many times as lo
 def radius_inside(
     problem: Problem, margins: Margins, gradient: Margins, radius: Float[Array, " outputs"]
 ) -> Margins:
-    """Each row's own radius, which is less than the others' if the edge is near, downhill.
+    """Each row's own radius, which goes no further downhill than the edge of the domain.
 
     The curvature |g| / radius then acts as a barrier, as in an interior-point method. Trees learn
     to split the rows near the edge from the others, which stay free to move.
@@ -34,7 +33,7 @@ def radius_inside(
 
         def bisect(turn: Array, octave: Int32[Array, " rows"]) -> Int32[Array, " rows"]:
             tried = octave + (n_octaves >> (turn + 1)).astype(octave.dtype)
-            shift = -jnp.sign(slope) * jnp.ldexp(longest / _EDGE_SHARE, tried)
+            shift = -jnp.sign(slope) * jnp.ldexp(longest, tried)
             is_inside = jnp.isfinite(problem.losses(shifted(margins, output, shift)))
             return jnp.where(is_inside, tried, octave)
 

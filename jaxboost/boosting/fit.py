@@ -10,7 +10,12 @@ from jaxtyping import Array, Int32
 
 from jaxboost.boosting import stalls
 from jaxboost.boosting.chunks import MAX_ROUNDS, Carried, Order, Records
-from jaxboost.boosting.diagnosis import OUTSIDE_DOMAIN, explain_failure, refuse_bad_labels
+from jaxboost.boosting.diagnosis import (
+    NEAR_EDGE,
+    OUTSIDE_DOMAIN,
+    explain_failure,
+    refuse_bad_labels,
+)
 from jaxboost.boosting.features import size_of
 from jaxboost.boosting.first_score import first_score
 from jaxboost.boosting.inputs import TRAIN, UPDATE
@@ -21,6 +26,8 @@ from jaxboost.boosting.params import Params, settings_of
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.setup import Setup
 from jaxboost.boosting.start import constant_margins
+from jaxboost.boosting.traits import is_near_edge
+from jaxboost.boosting.trust_region import TrustRegion
 from jaxboost.model.contents import Addition, Contents, History, extended
 from jaxboost.model.model import Model
 
@@ -105,6 +112,7 @@ class Fit:
             self.stop_reason = "callback"
         elif self.is_over:
             self._check_for_stall()
+            self._note_rows_near_edge()
 
     def _count(self, n_rounds: int, history: History) -> None:
         """The history ends in so many new rounds."""
@@ -161,6 +169,18 @@ class Fit:
                 refuse_bad_labels(problem, margins, setup.first.intercept, when)
             self._left_domain.add(name)
             self.cautions.append(f"in {when}, {OUTSIDE_DOMAIN}")
+
+    def _note_rows_near_edge(self) -> None:
+        """Keep a warning for new rows, unless held-out ones have given one already."""
+        setup, method = self.setup, self.setup.program.method
+        if self._left_domain or not isinstance(method.update, TrustRegion):
+            return
+        if method.update.has_edge:
+            state, _ = setup.devices.fetched(self.carried)
+            problem = method.problem(setup.rows, state.params)
+            first_margins = constant_margins(setup.first.intercept, setup.job.data)
+            if is_near_edge(problem, first_margins, np.asarray(state.position.margins)):
+                self.cautions.append(NEAR_EDGE)
 
     def _check_for_stall(self) -> None:
         """Mark a fit that has ended no better than it began; under "auto", that can be an error."""

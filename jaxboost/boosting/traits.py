@@ -1,4 +1,4 @@
-"""Two things about a loss that `"auto"` must know before its rounds are compiled."""
+"""What `"auto"` finds out on the host: where a loss ends, and if it agrees with its gradient."""
 
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from jaxboost.objectives.intercept.descent import Reading
 PerOutput = Float[np.ndarray, " outputs"]
 
 _EDGE_REACHES = 8.0  # an edge further away than this is left to the halving of harmful leaves
+_MOST_OUTPUTS_IN_TURN = 6
+_NEAR_SHARE = 0.9  # of a row's way to the edge
 _RESOLVED = 1024  # times the rounding error
 _MOST_BROKEN_SHARE = 0.25  # of the gradient
 
@@ -27,7 +29,16 @@ def _has_edge(probe: Probe, reach: PerOutput) -> bool:
     # A loss that is nearly linear has a long reach, and would only overflow at the end of it.
     furthest = np.maximum(2 * np.abs(probe.offset).max(axis=1), MODEST_MARGIN)
     distance = np.minimum(_EDGE_REACHES * reach, furthest)
-    return not all(probe(side * distance).is_finite for side in (1, -1))
+    # Moves of several outputs can cancel, so a few are also tried one by one.
+    shifts = [distance, *(np.diag(distance) if 1 < len(reach) <= _MOST_OUTPUTS_IN_TURN else ())]
+    return not all(probe(side * shift).is_finite for shift in shifts for side in (1, -1))
+
+
+def is_near_edge(problem: Problem, first_margins: HostMargins, margins: HostMargins) -> bool:
+    """Whether some row has gone most of the way from its start to the edge of the loss's domain."""
+    with np.errstate(all="ignore"):
+        probe = Probe(problem, first_margins, keeps_rows=False)
+        return not np.isfinite(probe.moved((margins - first_margins) / _NEAR_SHARE).loss)
 
 
 def _breaks_promises(probe: Probe, start: Reading, distance: float) -> bool:

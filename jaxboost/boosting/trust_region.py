@@ -57,6 +57,7 @@ Terms = Callable[[Array], tuple[Margins, Curvature]]
 _CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XGBoost's is 1
 _ROUGH_UNIT_ROWS = 4.0
 _ROUGH_BOLDNESS = 1.5  # a rough loss's radius settles where the search shortens steps this much
+_EDGE_REACH = 0.7  # in typical steps; tuned on `experiments.generated`
 _MAX_UNIT_SHARE = 1 / 16  # of all curvature, so that a few steep rows cannot forbid every split
 _ROWS_PER_CATEGORY = 4.0
 _MAX_AGE = 0.45
@@ -170,10 +171,14 @@ class TrustRegion:
         steps, squares = quotient(size, own, 0), size * (size * (1 / total)[:, None])
         total_step, dispersion = problem.total(problem.weighted(steps), problem.weighted(squares))
         typical = mass / total_step
-        if self.is_rough:
+        reach = memory[:, REACH]
+        if self.has_edge:
+            # An edge limits a typical step as a short reach would.
+            reach = jnp.fmin(reach, _EDGE_REACH * mass / total)
+        if self.is_rough and not self.has_edge:
             typical *= _ROUGH_UNIT_ROWS
         else:
-            typical += _CAUTION * dispersion * (1 / memory[:, REACH]) ** 2
+            typical += _CAUTION * dispersion * (1 / reach) ** 2
         ceiling = stride * total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
         at_stake = mass * (mass / total)
         emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)

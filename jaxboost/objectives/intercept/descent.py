@@ -135,7 +135,8 @@ def _line_search(evaluate: Evaluate, start: Reading, output: int) -> Reading:
 
 def lengths_at(evaluate: Evaluate, reading: Reading) -> Point:
     """For each output, roughly how far it must move to change the rows' gradients by a tenth."""
-    lengths = np.where(reading.point == 0, _LENGTH_CHANGE, np.abs(reading.point) / 64)
+    has_no_scale = (reading.point == 0) | (reading.gradient_size == 0)
+    lengths = np.where(has_no_scale, _LENGTH_CHANGE, np.abs(reading.point) / 64)
     for output, size in enumerate(reading.gradient_size):
         before = reading.row_gradients[output]
         for _ in range(_LENGTH_TRIALS if size > 0 else 0):

@@ -27,11 +27,17 @@ Guesses = Float[np.ndarray, "guesses outputs"]
 
 _TIE = 64  # times the rounding error. A later point must win by more, or equal ones would drift
 _N_DESCENTS = 3
-_MOST_HOPS = 8
-_MOST_FUTILE_HOPS = 3
+_MOST_SPARE_DESCENTS = 8
+_SPARE_STARTS = 3  # more are shortlisted, as some will prove to be rounding
+_MOST_RIVALS = 16
+_LEVEL = 1e-3  # a gradient of this share of the rows' own counts as 0
+_HOPS_FROM_SYMMETRY = 6
+_MOST_HOPS = 4
 _HOP = 8.0  # in lengths over which the gradients change by a tenth
 _MOST_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
-_MOST_RANDOM_STARTS = 256
+_MIXED_FOR_CONVEXITY = 4
+_MIXED_PER_OUTPUT = 32
+_MOST_MIXED = 128
 _FAR = 1e15
 
 
@@ -105,7 +111,9 @@ def _credible_loss(evaluate: Evaluate, reading: Reading) -> float:
     nudge = _TIE * reading.eps * np.where(reading.point == 0, 1, reading.point)
     nudged = [evaluate(reading.point + side * nudge) for side in (1, -1)]
     errors = [abs(near.loss - reading.loss - rise_by_slopes(reading, near)) for near in nudged]
-    return reading.loss + 10 * float(np.max(errors, initial=0, where=np.isfinite(errors)))
+    # One nudge can cross an edge of the domain. If both do, none of the value is vouched for.
+    erratic = max(filter(np.isfinite, errors), default=reading.loss_size)
+    return reading.loss + 10 * erratic
 
 
 def _by_output(evaluate: Evaluate, start: Reading, guesses: Guesses) -> Reading:
@@ -122,29 +130,43 @@ def _by_output(evaluate: Evaluate, start: Reading, guesses: Guesses) -> Reading:
     return best
 
 
-def _random_guess(guesses: Guesses, rng: np.random.Generator) -> Point:
-    """Each output from a guess of its own."""
+def _mixed_guesses(guesses: Guesses, count: int) -> Guesses:
+    """Points of which each output is drawn from a guess of its own."""
     n_guesses, n_outputs = guesses.shape
-    return guesses[rng.integers(n_guesses, size=n_outputs), np.arange(n_outputs)]
+    drawn = np.random.default_rng(0).integers(n_guesses, size=(count, n_outputs))
+    return guesses[drawn, np.arange(n_outputs)]
+
+
+def _promising(evaluate: Evaluate, readings: Sequence[Reading], count: int) -> list[Reading]:
+    """The lowest few of the readings that are finite, credible and have a slope."""
+    usable = sorted((at for at in readings if at.is_finite), key=lambda reading: reading.loss)
+    # Of the rivals, the lowest are the likeliest to show that a point is stranded.
+    sloped = (reading for reading in usable if not is_stranded(reading, usable[:_MOST_RIVALS]))
+    shortlist = itertools.islice(sloped, count + _SPARE_STARTS)
+    return sorted(shortlist, key=functools.partial(_credible_loss, evaluate))[:count]
 
 
 def _starts(evaluate: Evaluate, tried: list[Reading], guesses: Guesses) -> list[Reading]:
-    """The most promising finite points, of which there may be none."""
-    usable = [reading for reading in tried if reading.is_finite]
-    starts: list[Reading] = []
-    for reading in sorted(usable, key=functools.partial(_credible_loss, evaluate)):
-        if len(starts) < _N_DESCENTS and not is_stranded(reading, usable):
-            starts.append(reading)
-    if 1 < guesses.shape[1] <= _MOST_OUTPUTS_IN_TURN:
-        # The plain guess 1 is often far from the best, but it is inside most domains.
-        first = starts[0] if starts else _best(tried)
-        mixed = [_by_output(evaluate, start, guesses) for start in (first, tried[1])]
-        starts = [*(start for start in mixed if start.is_finite), *starts[:1]]
-    if not starts and not usable and guesses.shape[1] > 1:
-        rng = np.random.default_rng(0)
-        drawn = (evaluate(_random_guess(guesses, rng)) for _ in range(_MOST_RANDOM_STARTS))
-        starts = list(itertools.islice((start for start in drawn if start.is_finite), _N_DESCENTS))
-    return starts
+    """The finite points from which to descend, of which there may be none."""
+    n_outputs = guesses.shape[1]
+    if not 1 < n_outputs <= _MOST_OUTPUTS_IN_TURN:
+        return _promising(evaluate, tried, _N_DESCENTS)
+    alike = _promising(evaluate, tried[: len(guesses)], 1)
+    n_mixed = min(_MIXED_PER_OUTPUT * (n_outputs - 1), _MOST_MIXED)
+    mixed = [evaluate(guess) for guess in _mixed_guesses(guesses, n_mixed)]
+    seeds = [*alike, *_promising(evaluate, mixed, _N_DESCENTS - 1)] or [_best(tried + mixed)]
+    improved = {tuple(at.point): at for at in (_by_output(evaluate, at, guesses) for at in seeds)}
+    return [*alike, *(start for start in improved.values() if start.is_finite)]
+
+
+def _is_stationary(evaluate: Evaluate, reading: Reading) -> bool:
+    """Whether each output's gradient is 0, or changes sign here, as it does at a kink."""
+    for output in np.flatnonzero(np.abs(reading.gradient) > _LEVEL * reading.gradient_size):
+        uphill, point = np.sign(reading.gradient[output]), reading.point.copy()
+        point[output] -= uphill * reading.eps**0.5 * (abs(point[output]) + reading.eps**0.25)
+        if not uphill * evaluate(point).gradient[output] <= 0:
+            return False
+    return True
 
 
 def _concave_direction(evaluate: Evaluate, reading: Reading, lengths: Point) -> Point | None:
@@ -158,6 +180,13 @@ def _concave_direction(evaluate: Evaluate, reading: Reading, lengths: Point) -> 
     return directions[:, 0] * lengths if curvatures[0] < -0.01 * curvatures[-1] else None
 
 
+class _Merit(NamedTuple):
+    """Compared field by field; less is better."""
+
+    is_unfinished: bool  # the descent ended at an edge or a pole, or was still sliding
+    loss: float
+
+
 class _Ends:
     """The ends of the descents so far, and the best of them."""
 
@@ -166,8 +195,13 @@ class _Ends:
         self.usable = [reading for reading in tried if reading.is_finite]
         self.farthest_guess = max(np.abs(reading.point).max() for reading in tried)
         self.best: Reading | None = None
+        self.symmetric: Reading | None = None  # the first such end, which is likely a saddle
         self.unbounded: Reading | None = None
-        self._best_bound = np.inf
+        self._merit = _Merit(True, np.inf)
+
+    @property
+    def has_minimum(self) -> bool:
+        return not self._merit.is_unfinished
 
     def runs_away(self, end: Reading) -> bool:
         is_far = np.abs(end.point).max() > _FAR * (1 + self.farthest_guess)
@@ -178,33 +212,44 @@ class _Ends:
         if self.runs_away(end):
             self.unbounded = end
             return False
+        is_symmetric = _is_symmetric(end)
+        if is_symmetric and self.symmetric is None:
+            self.symmetric = end
         if is_stranded(end, self.usable):
             return False
-        bound = _credible_loss(self.evaluate, end)
-        tie = _TIE * end.rounding
-        is_best = bound < self._best_bound - tie
-        if self.best is not None and not is_best and bound < self._best_bound + tie:
-            is_best = _is_symmetric(self.best) and not _is_symmetric(end)
+        handicap = _TIE * end.rounding
+        if self.best is not None and _is_symmetric(self.best) and not is_symmetric:
+            handicap = -handicap
+        merit = _Merit(not _is_stationary(self.evaluate, end), _credible_loss(self.evaluate, end))
+        is_best = merit._replace(loss=merit.loss + handicap) < self._merit
         if is_best:
-            self.best, self._best_bound = end, bound
+            self.best, self._merit = end, merit
         return is_best
 
-    def hop(self) -> None:
-        """Descend from points around the best, which parts outputs that started alike."""
-        rng, n_futile = np.random.default_rng(0), 0
-        for _ in range(_MOST_HOPS):
-            if self.best is None or n_futile == _MOST_FUTILE_HOPS:
-                return
-            lengths = lengths_at(self.evaluate, self.best)
-            direction = None
-            if n_futile == 0 and len(lengths) <= _MOST_OUTPUTS_IN_TURN:
-                direction = _concave_direction(self.evaluate, self.best, lengths)
-            if direction is None:
-                direction = rng.normal(size=len(lengths)) * lengths
-            points = (self.best.point + _HOP / 4**cut * direction for cut in range(4))
+    def hop_from(self, end: Reading, n_hops: int, rng: np.random.Generator) -> bool:
+        """Descend from points around an end: down from a saddle first, and then at random.
+
+        Returns whether that found a new best.
+        """
+        lengths, has_gained = lengths_at(self.evaluate, end), False
+        directions = list(rng.normal(size=(n_hops, len(lengths))) * lengths)
+        if len(lengths) <= _MOST_OUTPUTS_IN_TURN:
+            concave = _concave_direction(self.evaluate, end, lengths)
+            directions = directions if concave is None else [concave, *directions]
+        for direction in directions:
+            points = (end.point + _HOP / 4**cut * direction for cut in range(4))
             start = next((near for near in map(self.evaluate, points) if near.is_finite), None)
-            has_gained = start is not None and self.add(descend(self.evaluate, start))
-            n_futile = 0 if has_gained else n_futile + 1
+            has_gained |= start is not None and self.add(descend(self.evaluate, start))
+        return has_gained
+
+    def hop(self) -> None:
+        """Part the outputs that started alike, and then look around the best end."""
+        rng = np.random.default_rng(0)
+        if self.symmetric is not None:
+            self.hop_from(self.symmetric, _HOPS_FROM_SYMMETRY, rng)
+        for _ in range(_MOST_HOPS):
+            if self.best is None or not self.hop_from(self.best, 1, rng):
+                return
 
 
 def _guess_with_a_slope(tried: list[Reading]) -> Reading:
@@ -226,16 +271,25 @@ def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
             return Intercept(at_zero)  # the loss ignores a constant, as those for ranking do
 
     tried += map(evaluate, guesses[2:])
+    if guesses.shape[1] > 1:
+        tried += map(evaluate, _mixed_guesses(guesses, _MIXED_FOR_CONVEXITY))
     ends = _Ends(evaluate, tried)
-    if len(ends.usable) > 2 and _looks_convex(ends.usable):
-        end = descend(evaluate, _best(ends.usable), has_one_scale=True)
-        is_sound = not ends.runs_away(end) and not is_stranded(end, ends.usable)
+    best_guess = _best(tried)
+    is_convex = len(ends.usable) > 2 and _looks_convex(ends.usable)
+    # From a point with no slope, a descent would follow rounding errors.
+    if is_convex and not is_stranded(best_guess, ends.usable):
+        end = descend(evaluate, best_guess, has_one_scale=True)
+        is_sound = _is_stationary(evaluate, end) and not is_stranded(end, ends.usable)
         if is_sound and not _is_symmetric(end):
             return Intercept(end)
         ends.add(end)
 
     for start in _starts(evaluate, tried, guesses):
         ends.add(descend(evaluate, start))
+    # The lowest starts can all lie on one slope that leads nowhere, so then any other will do.
+    for start in ends.usable[:_MOST_SPARE_DESCENTS]:
+        if not ends.has_minimum and not is_stranded(start, ends.usable):
+            ends.add(descend(evaluate, start))
     if guesses.shape[1] > 1:
         ends.hop()
     if ends.best is not None:
