@@ -2,6 +2,7 @@
 
 import dataclasses
 import pickle
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -34,6 +35,7 @@ def test_scikit_learns_checks(estimator, check):
     # a least leaf weight. Ours have one under "newton"; "auto" scales it to the curvature.
     if check.func.__name__ == "check_class_weight_classifiers":
         estimator = clone(estimator).set_params(update="newton")
+        warnings.filterwarnings("ignore", "the fit has stalled")  # as the check intends
     # This one asks for seven digits, which float32 does not have.
     with jax.enable_x64("sample_weight_equivalence" in check.func.__name__):
         check(estimator)
