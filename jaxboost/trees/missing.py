@@ -56,9 +56,11 @@ def find_leaves(
     feature, last_left = routes[:, FEATURE], routes[:, BIN]
     extra_feature = columns.extra_features[feature]
     has_moved = (extra_feature > 0) & (last_left == LAST_CUT)
-    # An extra feature has one cut, so its missing values are in bin 2.
-    last_bin = jnp.where(has_moved, 2, MAX_BINS - 1)
-    routes = _with_column(routes, MISSING_BIN, jnp.minimum(routes[:, MISSING_BIN], last_bin))
+    # Missing values follow the 255 bins that a full feature keeps, or the 2 of its extra one.
+    missing_bin = routes[:, MISSING_BIN]
+    moved_bin = jnp.where(has_moved, 2, MAX_BINS - 1)
+    missing_bin = jnp.where((extra_feature > 0) & (missing_bin > 0), moved_bin, missing_bin)
+    routes = _with_column(routes, MISSING_BIN, missing_bin)
     routes = _with_column(routes, FEATURE, jnp.where(has_moved, extra_feature, feature))
     routes = _with_column(routes, BIN, jnp.where(has_moved, 0, last_left))
     return kernels.find_leaves(columns.columns, routes)
