@@ -74,6 +74,7 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
             for i, (name, metric) in enumerate(curves)
         },
         **{f"link_{i}": array for i, array in enumerate(link_arrays)},
+        **({"link_probe": link.probe} if link and link.probe is not None else {}),
     }
 
 
@@ -125,6 +126,7 @@ def _from_arrays(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Conte
             NAMED_LINKS.get(described["name"]),
             {name: arrays[f"link_{i}"] for i, name in enumerate(described["hyper"])},
             {name: arrays[f"link_{n_hyper + i}"] for i, name in enumerate(described["extras"])},
+            probe=arrays.get("link_probe"),
         )
     fields = {name: header[name] for name in _HEADER_FIELDS}
     fields |= {name: arrays[name] for name in ROUND_ARRAYS}
