@@ -45,7 +45,11 @@ def test_bins_follow_the_cuts(seed, n_rows, max_bin, dtype, weighted):
         is_missing = np.isnan(values)
         distinct = np.unique(values[~is_missing])
         room = min(max_bin, 256 - is_missing.any())
-        assert np.isin(cuts, distinct[1:]).all() and (cuts[1:] > cuts[:-1]).all()
+        above = np.searchsorted(distinct, cuts)
+        assert (above > 0).all() and (np.diff(above) > 0).all()
+        lower, upper = distinct[above - 1].astype(float), distinct[above].astype(float)
+        is_finite = np.isfinite(lower)
+        np.testing.assert_array_equal(cuts[is_finite], (lower[is_finite] + upper[is_finite]) / 2)
         assert (
             len(cuts) == len(distinct[1:])
             if len(distinct) <= room

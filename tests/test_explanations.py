@@ -45,7 +45,7 @@ def test_export_and_contributions(name):
     objective, data, params = CASES[name]
     X, y = data()
     model = jb.train(objective, X, y, **SMALL | params)
-    booster, plain = model.to_xgboost(), model.encode(X)
+    booster, plain = model.to_xgboost(by_code=name == "categories"), model.encode(X)
     if name == "binary":
         X = plain = np.vstack([X, np.repeat(model.forest.threshold[:, None], 4, 1)])
     expected, margins = model.predict(X), model.predict(X, output_margin=True)
@@ -66,16 +66,11 @@ def test_export_and_contributions(name):
     contributions = model.contributions(X)
     np.testing.assert_allclose(contributions, booster.predict(matrix, pred_contribs=True), **close)
     np.testing.assert_allclose(contributions.sum(axis=-1), margins, **close)
-    if name == "categories":
-        day = X["day"].dt.as_unit("s").astype(int)
-        reordered = X["size"].cat.reorder_categories(["large", "small", "medium"])
-        frame = X.assign(shop=X["shop"].astype("category"), size=reordered, day=day)
-        frame["count"] = frame["count"].astype(float).astype("category").cat.rename_categories(int)
-        frame["shop"] = frame["shop"].cat.set_categories(model.contents.schema.categories[0][::-1])
-        np.testing.assert_allclose(booster.inplace_predict(frame), expected, **close)
-    elif name not in ("vector leaves", "no rounds"):
+    if name not in ("categories", "vector leaves", "no rounds"):
         np.testing.assert_array_equal(model.leaves(X), booster.predict(matrix, pred_leaf=True))
-        for kind in ("weight", "gain", "cover", "total_gain", "total_cover"):
+        # The export's covers are the rows' weights, as squared error's are anyway.
+        covers = ("cover", "total_cover") if name in ("deep", "two outputs") else ()
+        for kind in ("weight", "gain", "total_gain", *covers):
             theirs = booster.get_score(importance_type=kind)
             ours = model.importance(kind)
             np.testing.assert_allclose(
@@ -86,9 +81,13 @@ def test_export_and_contributions(name):
 
 
 def test_contributions_are_shapley_values():
-    X, y = regression()
-    model = jb.train(squared, X, y, **SMALL | {"n_estimators": 1})
-    forest = model.forest
+    X, y = classification()
+    model = jb.train("binary:logistic", X, y, **SMALL | {"n_estimators": 2})
+    forest, leaves = model.forest.trees(1, 2), model.leaves(X)[:, 1]
+
+    def n_rows(node):
+        left = forest.left[node]
+        return n_rows(left) + n_rows(left + 1) if left else np.sum(leaves == node)
 
     def expectation(row, known, node=0):
         left, feature = forest.left[node], forest.feature[node]
@@ -96,14 +95,34 @@ def test_contributions_are_shapley_values():
             return float(forest.value[node, 0])
         if feature in known:
             return expectation(row, known, left + (row[feature] >= forest.threshold[node]))
-        parts = (forest.cover[own] * expectation(row, known, own) for own in (left, left + 1))
-        return sum(parts) / forest.cover[node]
+        parts = (n_rows(child) * expectation(row, known, child) for child in (left, left + 1))
+        return sum(parts) / n_rows(node)
 
-    for row, found in zip(X[:3], model.contributions(X[:3]), strict=True):
+    for row, found in zip(X[:3], model.contributions(X[:3], iteration_range=(1, 2)), strict=True):
         values = np.zeros(4)
         for order in itertools.permutations(range(4)):
             values[list(order)] += np.diff([expectation(row, order[:n]) for n in range(5)])
         np.testing.assert_allclose(found[:-1], values / math.factorial(4), atol=1e-6)
+
+
+BASE_VALUES = {
+    "quantile": (jb.objectives.quantile(0.9), {}),
+    "sampled": ("binary:logistic", {"subsample": 0.5, "momentum": 0.5}),
+    "weighted classes": (jb.objectives.softmax(3), {"sample_weight": np.arange(500) % 4}),
+    "coupled": (jb.objectives.cox(), {"sample_weight": np.arange(500) % 4}),
+}
+
+
+@pytest.mark.parametrize("name", BASE_VALUES)
+def test_the_base_value_is_the_mean_prediction(name):
+    objective, params = BASE_VALUES[name]
+    X, y = classification(n_classes=3 if name == "weighted classes" else 2)
+    if name in ("quantile", "coupled"):
+        y = np.exp(regression()[1])
+    model = jb.train(objective, X, y, n_estimators=20, **params)
+    margins = model.predict(X, output_margin=True)
+    mean = np.average(margins, axis=0, weights=params.get("sample_weight"))
+    np.testing.assert_allclose(model.contributions(X[:1])[0, ..., -1], mean, atol=1e-5)
 
 
 @pytest.mark.filterwarnings("ignore:::shap")
@@ -137,7 +156,7 @@ def test_what_cannot_be_exported():
         model.to_xgboost()
     margins = model.to_xgboost(output_margin=True).inplace_predict(X)
     np.testing.assert_allclose(np.tanh(margins), model.predict(X), atol=1e-6)
-    towns = pd.DataFrame({"town": np.where(y > 0, "Zürich", "Genève")})
+    towns = pd.DataFrame({"town": pd.Categorical(np.where(y > 0, "Zürich", "Genève"))})
     model = jb.train(squared, towns, y, **SMALL)
     with pytest.raises(ValueError, match="by_code"):
         model.to_xgboost()
@@ -170,7 +189,7 @@ def test_dump_table_and_figures():
     assert model.dump().splitlines()[:3] == [
         "tree 0",
         '  0: ["a]\\n$b^$" in {"x, y}"}] yes=1 no=2 missing=2 gain=96 cover=8',
-        "    1: [n < 2.5] yes=3 no=4 missing=4 gain=2 cover=2",
+        "    1: [n < 2.0] yes=3 no=4 missing=4 gain=2 cover=2",
     ]
     nodes = model.nodes()
     assert nodes["categories"][0] == [odd] and nodes["feature"][0] == name

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import signal
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,8 +11,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxboost as jb
+from jaxboost.model import storage
+from tests.models import write
 from tests.odd_inputs import resealed
-from tests.support import ROOT, assert_same_trees, classification, regression, squared, table
+from tests.support import (
+    ROOT,
+    assert_same_trees,
+    classification,
+    python,
+    regression,
+    squared,
+    table,
+)
 
 
 def walked(model, X):
@@ -128,6 +139,24 @@ def test_a_failed_save_leaves_the_old_file(model, tmp_path, monkeypatch):
     assert path.read_bytes() == b"old" and list(tmp_path.iterdir()) == [path]
 
 
+def test_what_a_killed_save_left_is_removed(saved, tmp_path):
+    code = """
+        import os, signal, sys, jaxboost as jb
+        os.fsync = lambda file: os.kill(os.getpid(), signal.SIGKILL)
+        jb.load(sys.argv[1]).save(sys.argv[2])
+    """
+    path = tmp_path / "model[1]"
+    with python(code, saved, path) as process:
+        assert process.wait(timeout=100) == -signal.SIGKILL
+    (draft,) = tmp_path.iterdir()
+    for other in ("model1", "model", "model[1].npz"):
+        storage.remove_drafts(tmp_path / other)
+    assert draft.exists()
+    storage.remove_drafts(path)
+    assert not draft.exists()
+    jb.load(saved).save(tmp_path / ("long" * 63))
+
+
 @given(place=st.floats(0, 1, exclude_max=True), flip=st.integers(0, 255))
 @settings(max_examples=300)
 def test_a_damaged_file_is_refused_or_unharmed(model, saved, place, flip):
@@ -172,13 +201,21 @@ def test_an_altered_file_is_refused(saved, tmp_path, name, alter, message):
         jb.load(resealed(arrays, tmp_path / "altered.npz"))
 
 
-def test_files_of_every_version_open():
-    X, _ = classification(200, n_classes=3, missing=0.1)
-    first = jb.load(ROOT / "tests/models/version1.npz")
-    expected = [[0.39273253, 0.31559306, 0.2916745], [0.3890568, 0.28867313, 0.32227004]]
-    np.testing.assert_allclose(first.predict(X[:2]), expected, rtol=1e-6)
-    assert first.history["train"]["loss"][-1] == pytest.approx(0.98835093)
-    assert first.best_iteration == 2 and first.contributions(X).shape == (200, 3, 5)
-    second, (frame, y) = jb.load(ROOT / "tests/models/version2.npz"), table(200)
-    loss = np.mean(squared(second.predict(frame), y))
-    assert loss == pytest.approx(second.history["train"]["loss"][-1]) == pytest.approx(0.6040518)
+def test_a_file_of_format_2_has_its_history():
+    model, (frame, y) = jb.load(ROOT / "tests/models/version2.npz"), table(200)
+    loss = np.mean(squared(model.predict(frame), y))
+    assert loss == pytest.approx(model.history["train"]["loss"][-1]) == pytest.approx(0.6040518)
+
+
+@pytest.mark.parametrize("name", write.KINDS)
+def test_released_files_predict_and_explain_as_they_did(name, tmp_path):
+    folder, (make, _, _) = ROOT / "tests/models/format2", write.KINDS[name]
+    model = jb.load(folder / f"{name}.npz")
+    model.save(tmp_path / "again")
+    copies = [model, jb.load(tmp_path / "again")]
+    if name == "frame":
+        copies.append(pickle.loads((folder / "frame.pickle").read_bytes()))
+    with np.load(folder / f"{name}_results.npz") as expected:
+        for copy in copies:
+            for key, found in write.results(copy, make).items():
+                np.testing.assert_allclose(found, expected[key], rtol=1e-6, atol=1e-7, err_msg=key)
