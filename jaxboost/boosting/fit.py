@@ -122,6 +122,10 @@ class Fit:
     def resume(self, saved: Contents) -> None:
         """Go on from a snapshot of the same fit."""
         state = jax.tree.unflatten(jax.tree.structure(self.carried), saved.memory)
+        # A file from before the update's memory had its last fields takes those from the start.
+        memory, *optimiser_state = state[0].memory
+        memory = np.hstack([memory, self._first.memory[0][:, memory.shape[1] :]])
+        state = (state[0]._replace(memory=(memory, *optimiser_state)), state[1])
         self.carried, self.stop_reason = self.setup.devices.placed(state), saved.stop_reason
         learnt = {name: getattr(saved, name) for name in Addition._fields}
         self._first = self._first._replace(**learnt, memory=state[0].memory)
@@ -153,7 +157,8 @@ class Fit:
                 state, positions = setup.devices.fetched(self.carried)
                 loss, rows = setup.program.watched_losses[index], setup.watched[index].rows
                 problem = Problem(loss, setup.program.method.kernels, rows, state.params)
-                refuse_bad_labels(problem, positions[index].margins, state.intercept, when)
+                margins = np.asarray(positions[index].margins)
+                refuse_bad_labels(problem, margins, setup.first.intercept, when)
             self._left_domain.add(name)
             self.cautions.append(f"in {when}, {OUTSIDE_DOMAIN}")
 
@@ -168,7 +173,7 @@ class Fit:
             params=self.params,
             contents=contents,
             first_margins=constant_margins(contents.intercept, setup.job.data),
-            last_margins=state.position.margins,
+            last_margins=np.asarray(state.position.margins),
             could_split=bool((setup.job.data.cuts.n_bins > 1).any()),
         )
         with np.errstate(all="ignore"):
