@@ -90,6 +90,7 @@ def test_cuts_fall_in_the_middle_of_gaps(path):
         (np.array([1, np.nextafter(1, 2)]), np.nextafter(1, 2)),
         (np.float32([2**24, 2**24 + 2]), 2**24 + 2),
         (np.float32([2.0**127, 1.5 * 2.0**127]), 1.25 * 2.0**127),
+        (np.array([2**60, 2**60 + 2**37]), 2**60 + 2**37),  # neighbours in float32
         (np.array([2**63 - 5, 2**63 - 1]), 2**63 - 3),
         (np.array([-(2**63), 2**63 - 1]), 0),
     ],

@@ -86,6 +86,7 @@ NEEDS_CODES = {
     "mask": (np.ma.masked_equal(TABLE, 3), {}),
     "dates": (frame(pd.Timestamp("2024-01-01") + pd.to_timedelta(LEVEL, "D")), {}),
     "no categorical type": (frame(WORDS[LEVEL]), {}),
+    "Python objects": (frame(LEVEL.astype(object)), {}),
     "for codes": (frame(LEVEL - 1), {"categorical": ["a"]}),
     "must be whole": (frame(LEVEL / 2), {"categorical": ["a"]}),
     "from 0 to 131071": (frame(2**60 + LEVEL), {"categorical": ["a"]}),

@@ -14,6 +14,7 @@ from jaxboost.boosting.compilation import run_compiled
 from jaxboost.objectives.wide_log1p import log1p
 from jaxboost.trees import kernels, sums
 from jaxboost.trees.kernels import cpu
+from jaxboost.trees.kernels.layout import LEFT
 from jaxboost.trees.kernels.portable import Portable
 from tests.support import (
     regression,
@@ -40,6 +41,20 @@ def test_sums_are_exact_beside_a_huge_value(implementation, seed, exponent):
     np.testing.assert_array_equal(
         found, sums.sum_by_leaf(implementation, values[:, order], leaves[order], 7)
     )
+
+
+@BOTH
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_nodes_are_weighed_by_their_rows(implementation, dtype):
+    rng = np.random.default_rng(0)
+    routes = np.zeros((8, 5), np.int32)
+    routes[[0, 2], LEFT] = 1, 3
+    leaves = rng.choice(np.int32([1, 3, 4]), 200 * 512)
+    weight = rng.uniform(0, 2, len(leaves)).astype(dtype)
+    below = [[1, 3, 4], [1], [3, 4], [3], [4], [], [], []]
+    expected = [math.fsum(weight[np.isin(leaves, nodes)]) for nodes in below]
+    found = implementation.weigh_nodes(jnp.asarray(routes), leaves, weight)
+    np.testing.assert_allclose(found, expected, rtol=2e-7)
 
 
 @BOTH

@@ -11,8 +11,7 @@ import pandas as pd
 import polars as pl
 import pyarrow as pa
 import pytest
-import xgboost as xgb
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from scipy import sparse
 
@@ -141,13 +140,7 @@ def exported_predictions(model, table):
             return model.to_xgboost(dense=True).inplace_predict(table.toarray())
         assert "by_code=True" in str(error)
         return model.to_xgboost(by_code=True).inplace_predict(model.encode(table))
-    try:
-        return booster.inplace_predict(table)
-    except (TypeError, ValueError, xgb.core.XGBoostError):
-        # XGBoost takes no Python objects, whatever the model.
-        with pytest.raises((TypeError, ValueError)):
-            xgb.DMatrix(table, enable_categorical=True, missing=np.inf)
-        return model.to_xgboost(by_code=True).inplace_predict(model.encode(table))
+    return booster.inplace_predict(table)
 
 
 def some(kinds, count):
@@ -164,7 +157,7 @@ def some(kinds, count):
     ids=["numbers", "numbers and codes", "anything"],
 )
 @given(data=st.data(), seed=st.integers(0, 2**32 - 1))
-@settings(max_examples=60)
+@settings(max_examples=60, phases=[Phase.generate])
 def test_what_was_trained_is_what_is_predicted(names, tmp_path_factory, data, seed):
     kinds = [KINDS[name] for name in data.draw(names)]
     columns, frame, y = draw_table(kinds, np.random.default_rng(seed))
@@ -183,4 +176,12 @@ def test_what_was_trained_is_what_is_predicted(names, tmp_path_factory, data, se
         for name, other in held.items():
             if name != "reversed" or model.contents.schema.names:
                 np.testing.assert_array_equal(copy.predict(other), expected, err_msg=name)
-    np.testing.assert_allclose(exported_predictions(jb.load(path), table), expected, atol=1e-5)
+    if isinstance(table, dict | list) or getattr(table, "dtype", None) == np.dtype(object):
+        # XGBoost has no such containers, whatever the model.
+        exported = jb.load(path).to_xgboost(by_code=True).inplace_predict(model.encode(table))
+    elif isinstance(table, pa.Table) and any(map(pa.types.is_dictionary, table.schema.types)):
+        # XGBoost asserts that such dictionaries have no mask, and these have an unused one.
+        exported = exported_predictions(jb.load(path), frame)
+    else:
+        exported = exported_predictions(jb.load(path), table)
+    np.testing.assert_allclose(exported, expected, atol=1e-5)

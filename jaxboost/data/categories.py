@@ -15,7 +15,7 @@ TEXT, MIXED, OBJECTS = "text", "mixed", "objects"
 MOST_DECLARED = 1 << 17
 
 _FLOATS = ("float16", "float32", "float64")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)(\.0+)?")
+_WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,30})(\.0+)?")
 
 
 class CategoryType(NamedTuple):
@@ -88,16 +88,19 @@ def _match_numbers(
 def _other_spellings(category: Category) -> list[Category]:
     """What it would be, had it passed through another type: 1, "1" and "1.0"; "a" and b"a"."""
     text = str(category)
-    spellings: list[Category] = [text, str(text.encode())]
-    if whole := _WHOLE_NUMBER.fullmatch(text):
-        spellings += [whole[1], f"{whole[1]}.0", int(whole[1])]
     if text.startswith("b'") and text.endswith("'"):
-        spellings.append(text[2:-1])
+        text = text[2:-1]
+    texts = [text]
+    numbers: list[Category] = []
+    if whole := _WHOLE_NUMBER.fullmatch(text):
+        texts += [whole[1], f"{whole[1]}.0"]
+        numbers.append(int(whole[1]))
+    else:
+        with contextlib.suppress(ValueError):
+            numbers.append(float(text))
     if category in (0, 1):
-        spellings.append(str(bool(category)))
-    with contextlib.suppress(ValueError):
-        spellings.append(float(text))
-    return spellings
+        texts.append(str(bool(category)))
+    return [*texts, *numbers, *(f"b'{text}'" for text in texts)]
 
 
 def _match_spelling(

@@ -208,6 +208,13 @@ def _from_categorical(name: str, series: Any, missing: float, keeps_order: bool)
     return column._replace(category_type=category_type, is_ordered=is_ordered)
 
 
+def is_untyped(series: Any) -> bool:
+    """Whether a narwhals series holds decimals or Python objects."""
+    import narwhals as nw
+
+    return series.dtype in (nw.Object, nw.Decimal)
+
+
 def from_series(
     name: str, series: Any, missing: float, is_declared: bool, is_training: bool
 ) -> Column:

@@ -186,11 +186,6 @@ class Dataset(Targets):
         other.X, other.schema = X, schema
         return other
 
-    def alike(self, X: Any, y: ArrayLike) -> "Dataset":
-        """Other rows, read as these were."""
-        features = tables.read_like(X, self.schema)
-        return self.of_parts(features, self.schema, Targets(y, len(features)), self.max_bin)
-
     def _unbinned(self) -> Self:
         other = copy.copy(self)
         vars(other).pop("cuts", None)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 import numpy as np
-from jaxtyping import Float, Int64
+from jaxtyping import Float, Int64, Real
 
 from jaxboost.data.cuts import Cuts, Page, pack_cuts
 
@@ -12,6 +12,7 @@ _DIGITS = 13
 _EXACT_POWERS_OF_TEN = 22
 
 Floats = Float[np.ndarray, " cuts"]
+Numbers = Real[np.ndarray, " cuts"]
 
 
 def _middle(below: Floats, above: Floats) -> Floats:
@@ -28,19 +29,19 @@ def _middle(below: Floats, above: Floats) -> Floats:
     return np.where(np.abs(rounded - middle) < 1e-3 * (above - below), rounded, middle)
 
 
-def _float_midpoints(below: Floats, above: Floats) -> Floats:
-    """Where the middle would round to the lower value, the cut stays on the upper one."""
-    middle = _middle(below, above)
-    parts_in_float32 = middle.astype(np.float32) > below.astype(np.float32)
-    is_blurred = above.astype(np.float32) == below.astype(np.float32)
-    return np.where(parts_in_float32 | (is_blurred & (middle > below)), middle, above)
-
-
-def _integer_midpoints(
+def _integer_middle(
     below: Int64[np.ndarray, " cuts"], above: Int64[np.ndarray, " cuts"]
 ) -> Int64[np.ndarray, " cuts"]:
     """Rounded up, and with no sum that could overflow."""
     return (below >> 1) + (above >> 1) + ((below | above) & 1)
+
+
+def _midpoints(below: Numbers, above: Numbers) -> Numbers:
+    """Where the middle would round to the lower value, the cut stays on the upper one."""
+    middle = _integer_middle(below, above) if below.dtype.kind == "i" else _middle(below, above)
+    parts_in_float32 = middle.astype(np.float32) > below.astype(np.float32)
+    is_blurred = above.astype(np.float32) == below.astype(np.float32)
+    return np.where(parts_in_float32 | (is_blurred & (middle > below)), middle, above)
 
 
 def pack_midway(pages: Sequence[Page], dtype: np.dtype, narrow: Collection[int] = ()) -> Cuts:
@@ -55,14 +56,11 @@ def pack_midway(pages: Sequence[Page], dtype: np.dtype, narrow: Collection[int] 
     above, values = cuts.values[is_cut], cuts.values
 
     ends = np.concatenate([below, above])
-    if dtype.kind == "i" and np.abs(ends.astype(np.float64)).max(initial=0) >= _EXACT_HALVES:
-        values[is_cut] = _integer_midpoints(below, above)
-        return cuts
-    if dtype.kind == "i":
+    if dtype.kind == "i" and np.abs(ends.astype(np.float64)).max(initial=0) < _EXACT_HALVES:
         below, above = below.astype(np.float64), above.astype(np.float64)
         values = np.full(len(values), np.inf)
     with np.errstate(all="ignore"):
-        middles = _float_midpoints(below, above)
+        middles = _midpoints(below, above)
         is_narrow = np.repeat(np.isin(cuts.sources, list(narrow)), cuts.counts)
         middles[is_narrow] = middles[is_narrow].astype(np.float32)
     values[is_cut] = middles

@@ -24,7 +24,8 @@ Matrix = Real[np.ndarray, "rows features"] | SparseTable
 NAIVE_DATES, ZONED_DATES = "dates without a time zone", "dates with a time zone"
 DATES, DURATIONS = "dates", "durations"
 
-DENSE, MASKED, SPARSE = "dense", "masked", "sparse"
+# How a table was held. UNTYPED is a frame with a column of decimals or of Python objects.
+CONTAINERS = DENSE, MASKED, SPARSE, UNTYPED = "dense", "masked", "sparse", "untyped"
 
 
 class Schema(NamedTuple):

@@ -13,7 +13,7 @@ from jaxboost.data.categories import UNSEEN, Category, codes_of, joined_type
 from jaxboost.data.cuts import Cuts, Page, working_dtype
 from jaxboost.data.midpoints import pack_midway
 from jaxboost.data.quantiles import ChooseCuts, Weights, category_pages, column_cuts
-from jaxboost.data.schema import MASKED, Schema, order_of
+from jaxboost.data.schema import DENSE, Schema, order_of
 from jaxboost.data.shares import fair_cuts, share_of_a_bin
 
 VALUES_PER_BIN = 32
@@ -203,7 +203,7 @@ def joined(first: Summary, second: Summary, max_bin: int, cap: WeightCap) -> Sum
     dtype = np.result_type(first.dtype, second.dtype)
     schema = schema._replace(
         narrow=() if dtype == np.float32 else tuple(sorted(narrow)),
-        container=MASKED if other.container == MASKED else schema.container,
+        container=other.container if schema.container == DENSE else schema.container,
     )
     return Summary(schema, dtype, columns)
 

@@ -82,7 +82,7 @@ def as_sparse_table(X: Any) -> SparseTable:
     # A new object on the same arrays, so that nothing here alters the user's.
     matrix = sparse.csr_array(X)
     matrix.check_format(full_check=True)
-    arrays.as_numbers("X", matrix.data)
+    matrix.data = arrays.as_features("X", matrix.data)
     if not matrix.has_canonical_format:
         matrix = matrix.copy()
         matrix.sum_duplicates()

@@ -10,10 +10,10 @@ from jaxtyping import Float
 
 from jaxboost.data import arrays
 from jaxboost.data.arrays import as_features, as_floats
-from jaxboost.data.columns import Column, from_array, from_series
+from jaxboost.data.columns import Column, from_array, from_series, is_untyped
 from jaxboost.data.conform import conform
 from jaxboost.data.on_device import stays_on_device
-from jaxboost.data.schema import MASKED, SPARSE, Matrix, Schema, order_of
+from jaxboost.data.schema import MASKED, SPARSE, UNTYPED, Matrix, Schema, order_of
 from jaxboost.data.sentinels import without_sentinel
 from jaxboost.data.sparse import SparseTable, as_sparse_table
 from jaxboost.native.host import require_memory
@@ -136,6 +136,8 @@ def _read_columns(
             column = from_array(label, part, schema.missing, is_declared)
         else:
             column = from_series(label, part, schema.missing, is_declared, is_training)
+            if is_training and is_untyped(part):
+                schema = schema._replace(container=UNTYPED)
         if is_training and not is_declared:
             _refuse_numbers_as_text(label, column)
         columns.append(column)

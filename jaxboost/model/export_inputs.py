@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxboost.data.categories import Category, CategoryType, as_category, is_text
-from jaxboost.data.schema import MASKED, SPARSE, Schema
+from jaxboost.data.schema import MASKED, SPARSE, UNTYPED, Schema
 from jaxboost.trees.forest import Forest
 
 # A split keeps a bit for every code up to its greatest. This is enough for postal codes.
@@ -124,6 +124,8 @@ def check_readable(schema: Schema, forest: Forest | None) -> None:
         raise _needs_codes(f"XGBoost cannot read the dates or durations in {name!r}")
     if schema.container == MASKED:
         raise _needs_codes("XGBoost ignores the mask of a masked array")
+    if schema.container == UNTYPED:
+        raise _needs_codes("XGBoost cannot read a column of decimals or of Python objects")
     if forest is None and schema.levels:
         raise _needs_codes("XGBoost's linear models cannot read ordered categories")
     if np.isnan(schema.missing):

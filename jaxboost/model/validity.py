@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.data.schema import DENSE, MASKED, SPARSE, Schema
+from jaxboost.data.schema import CONTAINERS, Schema
 from jaxboost.data.sparse import MAX_SPARSE_FEATURES
 from jaxboost.model.contents import Contents
 from jaxboost.objectives.parameters import flatten
@@ -35,7 +35,7 @@ def _check_schema(schema: Schema) -> None:
     )
     _require(all(type(index) is int and 0 <= index < n_features for index in special), "columns")
     _require(not set(schema.categories) & set(schema.levels), "columns")
-    _require(schema.container in (DENSE, MASKED, SPARSE), "containers")
+    _require(schema.container in CONTAINERS, "containers")
     declared = [held.declared or () for held in schema.category_types.values()]
     for values in (*schema.coded.values(), *declared):
         types = set(map(type, values))
