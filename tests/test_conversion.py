@@ -50,6 +50,14 @@ def test_ids_that_have_become_floats():
             fit(frame(ids), categorical=["a"]).predict(frame(ids.astype(dtype)))
 
 
+def test_huge_integers_are_not_rounded_to_suit_another_column():
+    table = frame(2**62 + LEVEL).astype(np.int64)
+    model = fit(table)
+    assert_fits(model.predict(table))
+    with pytest.raises(TypeError, match="must hold only integers"):
+        model.predict(table[:1].astype({"b": float}))
+
+
 def test_unsigned_ids_as_numbers():
     table = frame(IDS["unsigned"][LEVEL])
     assert_fits(fit(table).predict(table))

@@ -15,18 +15,27 @@ _PRECISION_SAMPLE = 1024
 _EXACT_INTEGERS = 2**53
 
 
+def floats_would_merge(values: Real[np.ndarray, "*shape"]) -> bool:
+    """Whether float64 cannot tell some of these integers apart."""
+    if values.dtype.kind not in "iu" or values.itemsize < 8 or not values.size:
+        return False
+    if max(int(values.max()), -int(values.min())) < _EXACT_INTEGERS:
+        return False
+    ordered = np.sort(values, axis=None)
+    floats = ordered.astype(np.float64)
+    return bool(((floats[1:] == floats[:-1]) & (ordered[1:] != ordered[:-1])).any())
+
+
 def as_floats(name: str, values: Real[np.ndarray, "*shape"]) -> Float[np.ndarray, "*shape"]:
     """Numbers that can stand beside NaN."""
     if values.dtype.kind == "f":
         return values
-    floats = values.astype(np.float64)
-    is_large = values.itemsize == 8 and values.size and np.abs(floats).max() >= _EXACT_INTEGERS
-    if is_large and len(np.unique(floats)) < len(np.unique(values)):
+    if floats_would_merge(values):
         raise ValueError(
             f"{name} holds integers beyond 2**53 that floats cannot tell apart; subtract a "
             "constant, or list ids in categorical="
         )
-    return floats
+    return values.astype(np.float64)
 
 
 def _as_real(name: str, values: Any) -> np.ndarray:

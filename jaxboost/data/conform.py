@@ -85,6 +85,11 @@ def conform(X: Matrix, given: Schema, target: Schema, is_training: bool = False)
     given = given._replace(narrow=()) if is_training else given
     order = order_of(given, target)
     X = _with_sentinel(X, given, target)
+    if target.needs_integers and X.dtype.kind == "f":
+        raise TypeError(
+            "training had integers beyond 2**53 that floats cannot tell apart, so X must hold only "
+            "integers, with none missing; or subtract a constant from them, and train again"
+        )
     if order is None and _have_same_terms(given, target):
         return X
     if isinstance(X, SparseTable):

@@ -46,6 +46,7 @@ class Schema(NamedTuple):
     category_types: Mapping[int, CategoryType] = {}  # of the columns in `categories` and `levels`
     container: str = DENSE
     incomplete: tuple[int, ...] = ()  # the columns of a sparse matrix that store a missing value
+    needs_integers: bool = False  # whether floats would have merged some of its 64-bit integers
 
     def name(self, index: int) -> str:
         return self.names[index] if self.names else f"f{index}"
@@ -157,4 +158,5 @@ def with_new_categories(known: Schema, given: Schema) -> Schema:
         absent_is_missing=known.absent_is_missing or given.absent_is_missing,
         container=given.container,
         incomplete=given.incomplete,
+        needs_integers=known.needs_integers or given.needs_integers,
     )

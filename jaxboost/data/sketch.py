@@ -202,6 +202,7 @@ def joined(first: Summary, second: Summary, max_bin: int, cap: WeightCap) -> Sum
             schema = schema._replace(category_types=joined_types)
     dtype = np.result_type(first.dtype, second.dtype)
     schema = schema._replace(
+        needs_integers=schema.needs_integers or other.needs_integers,
         narrow=() if dtype == np.float32 else tuple(sorted(narrow)),
         container=other.container if schema.container == DENSE else schema.container,
     )

@@ -206,7 +206,8 @@ def read(X: Any, missing: Any, categorical: Any = ()) -> tuple[Matrix, Schema]:
     if isinstance(matrix, SparseTable) and matrix.fill == 0:
         incomplete = np.flatnonzero(matrix.columns_with_missing())
         schema = schema._replace(incomplete=tuple(incomplete.tolist()))
-    return matrix, schema
+    values = matrix.matrix.data if isinstance(matrix, SparseTable) else matrix
+    return matrix, schema._replace(needs_integers=arrays.floats_would_merge(values))
 
 
 def read_like(X: Any, target: Schema) -> Matrix:

@@ -54,6 +54,7 @@ def _to_arrays(contents: Contents) -> dict[str, Any]:
         "category_types": list(schema.category_types.items()),
         "container": schema.container,
         "incomplete": schema.incomplete,
+        "needs_integers": schema.needs_integers,
         "memory": len(contents.memory),
         "params": jax.tree.map(
             lambda leaf: " ".join(map(str, np.shape(leaf))), contents.params_template
@@ -88,7 +89,8 @@ def _digest(arrays: dict[str, Any]) -> np.ndarray:
 
 def _from_version_2(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> None:
     """Fill in what it lacks, so that the model predicts and explains as it did."""
-    header |= {"levels": [], "category_types": [], "container": DENSE, "incomplete": []}
+    header |= {"levels": [], "category_types": [], "incomplete": []}
+    header |= {"container": DENSE, "needs_integers": False}
     arrays["row_weight"] = arrays["cover"]
 
 
@@ -112,6 +114,7 @@ def _schema(header: dict[str, Any], missing: float) -> Schema:
         },
         container=header["container"],
         incomplete=tuple(header["incomplete"]),
+        needs_integers=bool(header["needs_integers"]),
     )
 
 
