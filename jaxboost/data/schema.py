@@ -24,7 +24,8 @@ Matrix = Real[np.ndarray, "rows features"] | SparseTable
 NAIVE_DATES, ZONED_DATES = "dates without a time zone", "dates with a time zone"
 DATES, DURATIONS = "dates", "durations"
 
-DENSE, MASKED, SPARSE = "dense", "masked", "sparse"
+# How a table was held. UNTYPED is a frame with a column of decimals or of Python objects.
+CONTAINERS = DENSE, MASKED, SPARSE, UNTYPED = "dense", "masked", "sparse", "untyped"
 
 
 class Schema(NamedTuple):
@@ -45,6 +46,7 @@ class Schema(NamedTuple):
     category_types: Mapping[int, CategoryType] = {}  # of the columns in `categories` and `levels`
     container: str = DENSE
     incomplete: tuple[int, ...] = ()  # the columns of a sparse matrix that store a missing value
+    needs_integers: bool = False  # whether floats would have merged some of its 64-bit integers
 
     def name(self, index: int) -> str:
         return self.names[index] if self.names else f"f{index}"
@@ -156,4 +158,5 @@ def with_new_categories(known: Schema, given: Schema) -> Schema:
         absent_is_missing=known.absent_is_missing or given.absent_is_missing,
         container=given.container,
         incomplete=given.incomplete,
+        needs_integers=known.needs_integers or given.needs_integers,
     )
