@@ -61,7 +61,7 @@ class Ending(NamedTuple):
 def may_have_stalled(contents: Contents) -> bool:
     """False if the history alone shows that the fit has made progress."""
     losses = contents.history["train"]["loss"]
-    was_unchecked = np.any(contents.history["update"].get("unchecked", 0))
+    was_unchecked = np.any(contents.history.get("update", {}).get("unchecked", 0))
     rounding = np.finfo(contents.intercept.dtype).eps * abs(losses[0])
     return bool(was_unchecked or losses[-1] >= losses[0] - 1000 * rounding)
 
