@@ -112,7 +112,7 @@ def test_log_loss_of_the_probability_itself():
 
 @pytest.mark.parametrize("seed", range(6))
 def test_poisson_with_the_identity_link(seed):
-    with pytest.warns(RuntimeWarning, match="domain.*link"):
+    with pytest.warns(RuntimeWarning, match=r"domain.*link"):
         model = stopped_early(poisson_of_mean, rng(seed).poisson(np.exp(F)))
     assert np.corrcoef(model.predict(X[TEST]), np.exp(F[TEST]))[0, 1] > 0.6
     assert model.predict(X[TRAIN]).min() > 0
@@ -123,7 +123,7 @@ def test_a_held_out_row_outside_the_domain_counts_as_the_worst_inside():
     offset[7] = -100
     held_out = jb.Dataset(X[VALID], y[VALID], base_margin=offset)
     data = jb.Dataset(X[TRAIN], y[TRAIN], base_margin=np.zeros(5000))
-    with pytest.warns(RuntimeWarning, match="'validation' after round 0, a held-out row.*link"):
+    with pytest.warns(RuntimeWarning, match=r"'validation' after round 0, a held-out row.*link"):
         model = jb.train(poisson_of_mean, data, eval_set=held_out, n_estimators=10, max_depth=4)
     losses = np.array(poisson_of_mean(model.predict(X[VALID], base_margin=offset), y[VALID]))
     losses[7] = np.nanmax(losses)
@@ -237,8 +237,8 @@ def test_what_nothing_moves_is_an_error_that_check_predicts(loss, coupling, mess
 
 def test_a_kink_between_rows_at_which_the_constant_is_best():
     twins = np.repeat(SMALL_X[:250], 2, axis=0)
-    objective = jb.Objective(lambda pred, y: jnp.abs(pred - y).max(), coupling="all")
-    with pytest.raises(ValueError, match="stalled.*kink or jump between rows"):
+    objective = jb.Objective(lambda pred, y: jnp.sort(jnp.abs(pred - y))[-1], coupling="all")
+    with pytest.raises(ValueError, match=r"stalled.*kink or jump between rows"):
         jb.train(objective, twins, np.tile([-1.0, 1], 250), max_depth=4)
 
 
@@ -262,13 +262,22 @@ def test_nothing_to_learn_is_no_stall():
             assert jb.train(squared, X, y, update=update).stop_reason == "completed"
 
 
-def test_labels_that_mostly_sit_on_a_kink():
-    def absolute(pred, y):
-        return jnp.abs(pred - y)
-
+@pytest.mark.parametrize("alpha", [0.5, 0.1, 0.8])
+@pytest.mark.parametrize("base", [0, 3.3])
+def test_labels_that_mostly_sit_on_a_kink(alpha, base):
     in_a_corner = SMALL_X[:, 0] > 1
-    model = jb.train(absolute, SMALL_X, 5.0 * in_a_corner)
-    assert np.median(model.predict(SMALL_X[in_a_corner])) > 4
+    y = base + in_a_corner * (5 + 0.1 * SMALL_Y)
+    found = jb.train(jb.objectives.quantile(alpha), SMALL_X, y).predict(SMALL_X)
+    assert np.median(np.abs(found - y)[in_a_corner]) < 0.3
+
+
+def test_a_constant_that_is_best_because_of_a_kink_is_called_stalled():
+    with pytest.warns(RuntimeWarning, match="most rows sit on a kink"):
+        model = jb.train(
+            "reg:absoluteerror", SMALL_X[:, :1].round(), 1.0 * (np.arange(500) % 5 == 0)
+        )
+    assert model.stop_reason == "stalled"
+    np.testing.assert_allclose(model.predict(SMALL_X[:, :1]), 0, atol=1e-4)
 
 
 @pytest.mark.parametrize("most_steps", [100, np.inf])

@@ -26,12 +26,12 @@ X[:, 2] = np.minimum(X[:, 2], 0)  # a heavy value, around which bins are now sha
 y = X[:, 0] + np.sin(3 * X[:, 2]) + 0.3 * rng.normal(size=600)
 
 def fit(path, **more):
-    held_out = {"eval_set": (X[500:], y[500:]), "metrics": "mae", "n_estimators": 12, "max_depth": 3}
-    return jb.train("reg:absoluteerror", X[:500], y[:500], checkpoint=path, **held_out | more)
+    held_out = {"eval_set": (X[500:], y[500:]), "metrics": "mae", "n_estimators": 12}
+    return jb.train("reg:pseudohubererror", X[:500], y[:500], checkpoint=path, **held_out | more)
 
 def sweep(path, rates):
-    grid = {"learning_rate": rates}
-    return jb.sweep("reg:squarederror", X, y, grid, cv=2, n_estimators=5, results=path, update="gradient")
+    settings = {"cv": 2, "n_estimators": 5, "results": path, "update": "gradient"}
+    return jb.sweep("reg:squarederror", X, y, grid={"learning_rate": rates}, **settings)
 """
 WRITE = """
 import sys
@@ -48,7 +48,7 @@ try:
     fit(folder + "/half.npz", checkpoint_seconds=0, callbacks=crash)
 except InterruptedError:
     np.save(folder + "/predictions", fit(folder + "/whole.npz").predict(X))
-np.save(folder + "/scores", sweep(folder + "/sweep.db", [0.1, 0.3]).members["score"])
+np.save(folder + "/scores", sweep(folder + "/sweep.db", [0.1, 0.3]).table["score"])
 """
 
 
@@ -58,7 +58,8 @@ def folder(tmp_path_factory):
     if archive.returncode:
         pytest.skip("this copy has no history from which to take the release")
     path = tmp_path_factory.mktemp("release")
-    tarfile.open(fileobj=io.BytesIO(archive.stdout)).extractall(path, filter="data")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(path, filter="data")
     run_python(WRITE.format(calls=CALLS), path)
     return path
 
@@ -83,7 +84,7 @@ def test_checkpoints(folder, calls):
 
 
 def test_sweep_results(folder, calls):
-    scores = calls["sweep"](folder / "sweep.db", [0.1, 0.3, 0.5]).members["score"]
+    scores = calls["sweep"](folder / "sweep.db", [0.1, 0.3, 0.5]).table["score"]
     np.testing.assert_allclose(scores[:4], np.load(folder / "scores.npy"), rtol=1e-6)
     file = sqlite3.connect(folder / "sweep.db")
     assert file.execute("SELECT count(*) FROM members_1").fetchone() == (6,)

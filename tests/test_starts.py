@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.scipy.special import gammaln, logsumexp
 from jax.scipy.stats import norm
-from scipy import special, stats
+from scipy import optimize, special, stats
 
 import jaxboost as jb
 from tests.support import log_loss, squared
@@ -89,7 +89,10 @@ def test_the_components_of_a_mixture_part(seed):
 def test_a_saddle_at_which_both_outputs_have_a_slope():
     y = np.repeat([-3.0, 3], 250) + np.random.default_rng(0).normal(size=500)
     found = start(lambda means, y: -logsumexp(norm.logpdf(y, means)), y, n_outputs=2)
-    np.testing.assert_allclose(np.sort(found), [y[:250].mean(), y[250:].mean()], atol=0.02)
+    best = optimize.minimize(
+        lambda means: -np.log(stats.norm.pdf(y[:, None], means).sum(axis=1)).sum(), [-3, 3]
+    )
+    np.testing.assert_allclose(np.sort(found), best.x, atol=1e-3)
 
 
 def test_the_lower_of_two_minima():

@@ -23,6 +23,7 @@ from jaxboost.boosting.metrics import LOSS
 from jaxboost.boosting.monitor import Callback, EarlyStopping, Progress, Scores, should_stop
 from jaxboost.boosting.origin import addition
 from jaxboost.boosting.params import Params, settings_of
+from jaxboost.boosting.probe import Probe
 from jaxboost.boosting.problem import Problem
 from jaxboost.boosting.setup import Setup
 from jaxboost.boosting.start import constant_margins
@@ -150,6 +151,11 @@ class Fit:
         state, _ = self.setup.devices.fetched(self.carried)
         when, has_stepped = f"round {int(state.round) - 1}", np.any(records.made.values[-1])
         problem = self.setup.program.method.problem(self.setup.rows, state.params)
+        if int(state.round) == 1:
+            # A base_score can lie outside the domain, and then the step is not to blame.
+            first_margins = constant_margins(self.setup.first.intercept, self.setup.job.data)
+            if not Probe(problem, first_margins, keeps_rows=False).moved(0).is_finite:
+                raise explain_failure(problem, first_margins, when, False)
         raise explain_failure(problem, state.position.margins, when, bool(has_stepped))
 
     def _note_rows_outside(self, records: Records) -> None:

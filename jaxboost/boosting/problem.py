@@ -25,7 +25,7 @@ Curvature = Float[Array, "outputs *outputs_and_rows"]  # diagonals or matrices
 
 Value = TypeVar("Value")
 
-_NEARLY_ZERO = 1e-30
+NEARLY_ZERO = 1e-30
 
 
 class Problem(NamedTuple):
@@ -42,7 +42,7 @@ class Problem(NamedTuple):
     def expand(self, margins: Margins, n_terms: int = ALL_TERMS) -> Expansion:
         # Fits often start at 0, where a smooth loss that is written with `maximum` and `abs` has
         # kinks that cancel, and automatic derivatives that do not.
-        nudged = margins + jnp.where(margins == 0, _NEARLY_ZERO, 0).astype(margins.dtype)
+        nudged = margins + jnp.where(margins == 0, NEARLY_ZERO, 0).astype(margins.dtype)
         return self.loss.expand(self.rows, nudged, self.params, n_terms)
 
     def weighted(self, terms: Float[Array, "*axes rows"]) -> Float[Array, "*axes rows"]:

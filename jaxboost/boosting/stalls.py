@@ -116,4 +116,4 @@ def why_stalled(ending: Ending) -> str | None:
         if end.loss < probe.moved(_TIE_BREAKING_SHARE * move).loss - negligible:
             return None
         raise StalledFit(f"the fit has stalled: {_NO_DESCENT}")
-    return _ON_A_KINK if np.median(notes["stretch"]) < 0.1 else None
+    return _ON_A_KINK if notes["stretch"].min() < 0.1 else None

@@ -16,7 +16,7 @@ from jaxboost.boosting.probe import (
     guesses_of,
     probe_of,
 )
-from jaxboost.boosting.problem import Margins, Problem, diagonal
+from jaxboost.boosting.problem import NEARLY_ZERO, Margins, Problem, diagonal
 from jaxboost.boosting.updates import Memory, Update
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
@@ -52,7 +52,7 @@ def constant_margins(
 
 class FoundIntercept(NamedTuple):
     margins: Float[np.ndarray, " outputs"]
-    is_minimum: bool  # False for a guess that is used because the minimum has no slope
+    is_minimum: bool  # False if trees could learn nothing at the minimum, so this is not it
 
 
 def _search_sample(problem: Problem, offset: HostMargins, sample: RowNumbers | None) -> Intercept:
@@ -95,7 +95,9 @@ def find_intercept(problem: Problem, data: Targets, n_outputs: int) -> FoundInte
             "the loss is unbounded below: it keeps falling as a constant prediction moves away. "
             "Is its sign wrong?"
         )
-    return FoundIntercept(found.reading.point.astype(offset.dtype), found.is_minimum)
+    # Margins of 0 are nudged before the loss sees them, which a search can faithfully undo.
+    point = np.where(np.abs(found.reading.point) < 100 * NEARLY_ZERO, 0, found.reading.point)
+    return FoundIntercept(point.astype(offset.dtype), found.is_minimum)
 
 
 def track_intercept(

@@ -41,30 +41,45 @@ def is_near_edge(problem: Problem, first_margins: HostMargins, margins: HostMarg
         return not np.isfinite(probe.moved((margins - first_margins) / _NEAR_SHARE).loss)
 
 
-def _breaks_promises(probe: Probe, start: Reading, distance: float) -> bool:
-    """Whether, over this distance downhill, many rows' losses fall by far less than they should.
+def _breaks_promises(start: Reading, end: Reading, shift: HostMargins) -> bool:
+    """Whether, over this shift downhill, many rows' losses fall by far less than they should.
 
     By the mean value theorem a fall lies between those that the slopes at its ends promise.
     """
-    shift = -np.sign(start.row_gradients) * distance
-    end = probe.moved(shift)
     promised = np.array([-(at.row_gradients * shift).sum(axis=0) for at in (start, end)])
     least = promised.min(axis=0) - 0.75 * np.abs(promised).max(axis=0)
     is_broken = start.row_losses - end.row_losses < least
-    return bool(promised[0] @ is_broken > _MOST_BROKEN_SHARE * promised[0].sum())
+    return bool(promised[0][is_broken].sum() > _MOST_BROKEN_SHARE * np.nansum(promised[0]))
+
+
+def _disagrees_at(probe: Probe, place: HostMargins, reach: float) -> bool:
+    """Whether promises are broken over every distance that rounding can resolve.
+
+    The `place` is a shift from the probe's margins.
+    """
+    start = probe.moved(place)
+    size = start.loss_size / start.gradient_size.sum() + np.abs(probe.offset + place).max()
+    shortest = _RESOLVED * start.eps * (size or 1)
+    if not shortest < reach:
+        return False
+    distances = np.minimum(shortest * np.array([1, 32, 1024]), reach)
+    shifts = (-np.sign(start.row_gradients) * distance for distance in distances)
+    return all(_breaks_promises(start, probe.moved(place + shift), shift) for shift in shifts)
 
 
 def _has_own_gradient(probe: Probe, start: Reading, reach: PerOutput) -> bool:
-    """Whether the value disagrees with the gradient at every distance that rounding can resolve.
+    """Whether the value disagrees with the gradient, at the start or on the way down from it.
 
     It does under `stop_gradient` and straight-through rules, or if the value is only a placeholder.
     """
-    size = start.loss_size / start.gradient_size.sum() + np.abs(probe.offset).max()
-    shortest = _RESOLVED * start.eps * (size or 1)
-    if not shortest < reach.min():
-        return False
-    distances = np.minimum(shortest * np.array([1, 32, 1024]), reach.min())
-    return all(_breaks_promises(probe, start, distance) for distance in distances)
+    if _disagrees_at(probe, np.zeros_like(probe.offset), reach.min()):
+        return True
+    # Each row takes most of its own Newton step, with the curvature from a difference.
+    downhill = -np.sign(start.row_gradients)
+    short = np.minimum(reach, np.abs(probe.offset).max() + 1)[:, None] / 16
+    change = np.abs(probe.moved(downhill * short).row_gradients - start.row_gradients)
+    newton = np.fmin(short * np.abs(start.row_gradients) / change, reach[:, None])
+    return _disagrees_at(probe, 0.75 * downhill * newton, reach.min())
 
 
 def find_traits(problem: Problem, margins: HostMargins, reach: PerOutput) -> Traits:

@@ -48,6 +48,7 @@ from jaxboost.boosting.trust_memory import (
 )
 from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
 from jaxboost.objectives.bound import VALUE_ONLY
+from jaxboost.objectives.expansion import Expansion
 
 PerOutput = Float[Array, " outputs"]
 # Gives the safe gradient and curvature, for a pass over the rows that follows its argument.
@@ -64,29 +65,53 @@ _MAX_AGE = 0.45
 _MEASURED_ROWS = 1 << 20
 _LEAST_RELATIVE_GAIN = 1e-6
 _SEARCH_TRIALS = 3
+_KINK_SHARE = 0.25
+_KINK_STRETCH = 1 / 32
 _REFUSED_STRETCH = 0.3  # steps were halved more than once
 _LEAST_RADIUS = 1e-9  # as a share of the reach
 
 
-def _slope_across(
-    problem: Problem, margins: Margins, gradient: Margins, width: PerOutput
-) -> Margins:
-    """Each row's mean slope over an interval, which sees past kinks and narrow dips."""
+def _slopes_across(
+    problem: Problem, margins: Margins, terms: Expansion, width: PerOutput
+) -> tuple[Margins, Margins]:
+    """Each row's mean slope over an interval, which sees past kinks and narrow dips.
+
+    With it comes the row's steepness: the size of that slope, or on a kink a share of its sides'.
+    """
     rounding = 16 * jnp.finfo(margins.dtype).eps
 
-    def one_output(own: tuple[Array, Array, Array]) -> Array:
-        output, slope, half = own
+    def one_output(arguments: tuple[Array, Array, Array]) -> tuple[Array, Array]:
+        output, slope, half = arguments
         above, below = (
             problem.expand(shifted(margins, output, shift), VALUE_ONLY).value
             for shift in (half, -half)
         )
         secant = (above - below) / (2 * half)
-        is_resolved = (half > rounding * jnp.abs(margins[output])) & (
-            jnp.abs(above - below) >= rounding * jnp.abs(above)
-        )
-        return jnp.where(jnp.isfinite(secant) & jnp.isfinite(slope) & is_resolved, secant, slope)
+        is_usable = jnp.isfinite(secant) & jnp.isfinite(slope)
+        is_usable &= half > rounding * jnp.abs(margins[output])
+        is_resolved = jnp.abs(above - below) >= rounding * jnp.abs(above)
+        # Rows that sit on a kink have no slope. With no curvature either, they could form no leaf.
+        lesser_rise = jnp.minimum(above, below) - terms.value
+        is_on_kink = is_usable & (lesser_rise > rounding * jnp.abs(terms.value))
+        slope = jnp.where(is_usable & (is_resolved | is_on_kink), secant, slope)
+        sides = jnp.where(is_on_kink, _KINK_SHARE * lesser_rise / half, 0)
+        return slope, jnp.maximum(jnp.abs(slope), sides)
 
-    return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width / 2))
+    return map_first_axis(one_output, (jnp.arange(len(margins)), terms.gradient, width / 2))
+
+
+def _bend_across(
+    problem: Problem, margins: Margins, gradient: Margins, width: PerOutput
+) -> Margins:
+    """Each row's mean curvature over an interval downhill, which `stop_gradient` cannot hide."""
+
+    def one_output(arguments: tuple[Array, Array, Array]) -> Array:
+        output, slope, length = arguments
+        moved = shifted(margins, output, jnp.where(slope > 0, -length, length))
+        bend = jnp.abs(problem.gradient(moved)[output] - slope) / length
+        return jnp.where(jnp.isfinite(bend), bend, 0)
+
+    return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,19 +165,28 @@ class TrustRegion:
         self, problem: Problem, margins: Margins, memory: Memory
     ) -> tuple[Margins, Curvature]:
         """Each row's gradient and curvature, made safe."""
-        _, g, h, _ = problem.expand(margins)
-        radius = memory[:, RADIUS]
-        if self.is_rough and problem.is_separable and not self.has_own_gradient:
-            g = _slope_across(problem, margins, g, radius)
+        terms, radius = problem.expand(margins), memory[:, RADIUS]
+        g, steepness = terms.gradient, jnp.abs(terms.gradient)
         # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
-        h = jnp.where(jnp.isfinite(h), h, 0)
-        if self.is_rough:
-            uses_hessian = not problem.is_separable and memory[0, HAS_STALLED] > 0
-            h = jnp.where(uses_hessian, h, 0)
+        h = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
+        if not problem.is_separable:
+            has_stalled = memory[0, HAS_STALLED] > 0
+            h = jnp.where(has_stalled | (not self.is_rough), h, 0)
+            # A maximum gives most rows no gradient. Without curvature, they could form no leaf.
+            mean = problem.total(problem.weighted(steepness))[0] / problem.rows.total_weight
+            is_idle = (steepness == 0) & (has_stalled | self.is_rough)
+            steepness = jnp.where(is_idle, mean[:, None], steepness)
+        elif self.is_rough and self.has_own_gradient:
+            # The survey took the radius from the loss's values, which here mean nothing.
+            radius = jnp.maximum(radius, memory[:, REACH] / 4)
+            h = with_diagonal(jnp.zeros_like(h), _bend_across(problem, margins, g, radius))
+        elif self.is_rough:
+            h = jnp.zeros_like(h)
+            g, steepness = _slopes_across(problem, margins, terms, radius)
         row_radius = radius[:, None]
         if self.has_edge:
             row_radius = radius_inside(problem, margins, g, radius)
-        return g, with_diagonal(h, jnp.maximum(diagonal(h), jnp.abs(g) * (1 / row_radius)))
+        return g, with_diagonal(h, jnp.maximum(diagonal(h), steepness * (1 / row_radius)))
 
     def scales(
         self, problem: Problem, memory: Memory, terms: Terms, stride: int = 1
@@ -258,11 +292,7 @@ class TrustRegion:
         enough = jnp.maximum(0.75 - rate, 0.25)
         verified = halve_harmful(proposal, values, before, enough, tolerance)
 
-        lengths = (verified.values, rate * proposal.steps)
-        taken, proposed = problem.total_of_nodes(
-            *(jnp.abs(proposal.gradients * length) for length in lengths)
-        )
-        stretch = quotient(taken, proposed, 1)
+        stretch = self._stretch(proposal, verified.values, rate)
         remembered = self.remember(self._within_steps(memory, proposal, stretch), stretch, settings)
         remembered = updated(remembered, {LOSS: verified.total_loss})
         notes = {"stretch": stretch, "halvings": verified.halvings}
@@ -271,6 +301,19 @@ class TrustRegion:
         if not problem.is_separable:
             remembered = past_stalls(memory, remembered, natural)
         return Outcome(verified.values, verified.total_loss, remembered, notes)
+
+    def _stretch(self, proposal: Proposal, values: Values, rate: Array) -> PerOutput:
+        """The steps that were taken, as a multiple of those proposed, weighted by their gains."""
+        total = proposal.problem.total_of_nodes
+        taken = jnp.abs(proposal.gradients * values)
+        proposed = jnp.abs(proposal.gradients * (rate * proposal.steps))
+        stretch = quotient(*total(taken, proposed), 1)
+        if not self.is_rough:
+            return stretch
+        # A leaf on a kink refuses a step of any length, which is no reason to hold the others back.
+        is_free = taken > _KINK_STRETCH * proposed
+        of_free = quotient(*total(taken * is_free, proposed * is_free), 0)
+        return jnp.where(stretch < _KINK_SHARE * of_free, of_free, stretch)
 
     def _within_steps(self, memory: Memory, proposal: Proposal, stretch: PerOutput) -> Memory:
         """Bring the radius down to steps that were refused, from wherever far beyond them it is."""

@@ -117,7 +117,7 @@ def _line_search(evaluate: Evaluate, start: Reading, output: int) -> Reading:
         is_lower = rise(near, trial) <= 0
         if is_lower and trial.is_settled()[output]:
             return trial
-        if trial.is_finite and downhill * trial.gradient[output] > 0:
+        if trial.is_finite and trial.gradient[output] * near.gradient[output] < 0:
             bottom = _zero_of_slope(evaluate, near, trial, output)
             if bottom is not near:
                 return bottom

@@ -33,6 +33,9 @@ _MOST_RIVALS = 16
 _LEVEL = 1e-3  # a gradient of this share of the rows' own counts as 0
 _HOPS_FROM_SYMMETRY = 6
 _MOST_HOPS = 4
+_MOST_SADDLES = 3
+_CONCAVE = 0.01  # of the greatest curvature; less is the error of differences
+_WOKEN = 30.0  # how many times a gradient must grow to show that it was missing
 _HOP = 8.0  # in lengths over which the gradients change by a tenth
 _MOST_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
 _MIXED_FOR_CONVEXITY = 4
@@ -43,7 +46,7 @@ _FAR = 1e15
 
 class Intercept(NamedTuple):
     reading: Reading  # it is not finite if no constant was
-    is_minimum: bool = True  # False for a guess that is used because the minimum has no slope
+    is_minimum: bool = True  # False if trees could learn nothing at the minimum, so this is not it
     is_unbounded: bool = False
 
 
@@ -169,15 +172,42 @@ def _is_stationary(evaluate: Evaluate, reading: Reading) -> bool:
     return True
 
 
-def _concave_direction(evaluate: Evaluate, reading: Reading, lengths: Point) -> Point | None:
-    """The way down from a saddle, from a Hessian of differences; None at a minimum."""
-    steps = np.diag(lengths / 8)
-    changes = [evaluate(reading.point + step).gradient - reading.gradient for step in steps]
-    hessian = np.array(changes) * lengths
-    if not np.isfinite(hessian).all():
-        return None
-    curvatures, directions = np.linalg.eigh(hessian + hessian.T)
-    return directions[:, 0] * lengths if curvatures[0] < -0.01 * curvatures[-1] else None
+def _hop(evaluate: Evaluate, end: Reading, direction: Point) -> Reading:
+    """The end of a descent from some way off in a direction; the same end if that is outside."""
+    points = (end.point + _HOP / 4**cut * direction for cut in range(4))
+    start = next((near for near in map(evaluate, points) if near.is_finite), None)
+    return end if start is None else descend(evaluate, start)
+
+
+def _past_saddles(evaluate: Evaluate, end: Reading) -> Reading:
+    """Check the curvature, by differences. Wherever it is negative, go on down that way."""
+    for _ in range(_MOST_SADDLES if len(end.point) <= _MOST_OUTPUTS_IN_TURN else 0):
+        lengths = lengths_at(evaluate, end)
+        changes = [evaluate(end.point + step).gradient - end.gradient for step in np.diag(lengths)]
+        hessian = np.array(changes) * lengths
+        if not np.isfinite(hessian).all():
+            break
+        curvatures, directions = np.linalg.eigh(hessian + hessian.T)
+        if curvatures[0] >= -_CONCAVE * curvatures[-1]:
+            break
+        below = _hop(evaluate, end, directions[:, 0] * lengths)
+        if not _is_better(below, end):
+            break
+        end = below
+    return end
+
+
+def _off_any_valley(evaluate: Evaluate, minimum: Reading) -> Intercept:
+    """The minimum; or a point close by, if an output has next to no gradient until another moves.
+
+    In a product whose best constant is 0, one factor is 0 and leaves the others nothing to learn.
+    """
+    if 1 < len(minimum.point) <= _MOST_OUTPUTS_IN_TURN:
+        for step in np.diag(lengths_at(evaluate, minimum)):
+            near = evaluate(minimum.point + step)
+            if near.is_finite and (near.gradient_size > _WOKEN * minimum.gradient_size).any():
+                return Intercept(near, is_minimum=False)
+    return Intercept(minimum)
 
 
 class _Merit(NamedTuple):
@@ -207,18 +237,27 @@ class _Ends:
         is_far = np.abs(end.point).max() > _FAR * (1 + self.farthest_guess)
         return bool(end.loss < 0 and (is_far or end.loss < -(_FAR**2)))
 
+    def _is_known(self, end: Reading) -> bool:
+        """Whether it only ties with a sound minimum, as most descents of an easy loss do."""
+        if self.best is None or not self.has_minimum or _is_symmetric(self.best):
+            return False
+        return abs(end.loss - self.best.loss) <= _TIE * self.best.rounding
+
     def add(self, end: Reading) -> bool:
         """Returns whether it is the new best. A tie goes to the end that is not symmetric."""
+        if self._is_known(end):
+            return False
+        if self.symmetric is None and _is_symmetric(end):
+            self.symmetric = end
+        if not self.runs_away(end) and not is_stranded(end, self.usable):
+            end = _past_saddles(self.evaluate, end)
         if self.runs_away(end):
             self.unbounded = end
             return False
-        is_symmetric = _is_symmetric(end)
-        if is_symmetric and self.symmetric is None:
-            self.symmetric = end
         if is_stranded(end, self.usable):
             return False
         handicap = _TIE * end.rounding
-        if self.best is not None and _is_symmetric(self.best) and not is_symmetric:
+        if self.best is not None and _is_symmetric(self.best) and not _is_symmetric(end):
             handicap = -handicap
         merit = _Merit(not _is_stationary(self.evaluate, end), _credible_loss(self.evaluate, end))
         is_best = merit._replace(loss=merit.loss + handicap) < self._merit
@@ -227,20 +266,10 @@ class _Ends:
         return is_best
 
     def hop_from(self, end: Reading, n_hops: int, rng: np.random.Generator) -> bool:
-        """Descend from points around an end: down from a saddle first, and then at random.
-
-        Returns whether that found a new best.
-        """
-        lengths, has_gained = lengths_at(self.evaluate, end), False
-        directions = list(rng.normal(size=(n_hops, len(lengths))) * lengths)
-        if len(lengths) <= _MOST_OUTPUTS_IN_TURN:
-            concave = _concave_direction(self.evaluate, end, lengths)
-            directions = directions if concave is None else [concave, *directions]
-        for direction in directions:
-            points = (end.point + _HOP / 4**cut * direction for cut in range(4))
-            start = next((near for near in map(self.evaluate, points) if near.is_finite), None)
-            has_gained |= start is not None and self.add(descend(self.evaluate, start))
-        return has_gained
+        """Descend from random points around an end. Returns whether that found a new best."""
+        directions = rng.normal(size=(n_hops, len(end.point))) * lengths_at(self.evaluate, end)
+        is_new_best = [self.add(_hop(self.evaluate, end, direction)) for direction in directions]
+        return any(is_new_best)
 
     def hop(self) -> None:
         """Part the outputs that started alike, and then look around the best end."""
@@ -293,7 +322,7 @@ def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
     if guesses.shape[1] > 1:
         ends.hop()
     if ends.best is not None:
-        return Intercept(ends.best)
+        return _off_any_valley(evaluate, ends.best)
     if ends.unbounded is not None:
         return Intercept(ends.unbounded, is_unbounded=True)
     return Intercept(_guess_with_a_slope(tried), is_minimum=False)
