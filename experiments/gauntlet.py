@@ -7,6 +7,7 @@ with the loss multiplied by 1e-6, 1 and 1e6, and its worst is reported; rivals g
 
 import argparse
 import itertools
+import warnings
 
 import jax
 import numpy as np
@@ -85,6 +86,7 @@ def compare(
 
 
 def main(entries: dict[str, Entry], n_seeds: int) -> None:
+    warnings.filterwarnings("ignore", "the fit has stalled")  # as the rivals often have
     print_header(
         "Loss",
         "Data",

@@ -18,8 +18,8 @@ AGE = 5  # the sum of the learning rates since UNIT and EMPHASIS were measured
 LOSS = 6  # the total after the last round, or -inf before the first
 HAS_EDGE = 7
 HAS_OWN_GRADIENT = 8
-HAS_STALLED = 9  # whether a loss that couples rows has gone over to the subgradient method
-LOWEST_LOSS = 10  # since then
+HAS_STALLED = 9  # whether steps have been refused, so that the method has changed
+LOWEST_LOSS = 10  # since then, if the loss couples rows
 ROUNDS_SINCE_LOWEST = 11
 N_FIELDS = 12
 

@@ -23,11 +23,10 @@ from jaxboost.boosting.problem import (
     Margins,
     Problem,
     diagonal,
-    map_first_axis,
     not_before,
-    shifted,
     with_diagonal,
 )
+from jaxboost.boosting.secants import curvatures_across, slopes_across
 from jaxboost.boosting.subgradient import natural_step, past_stalls
 from jaxboost.boosting.survey import survey
 from jaxboost.boosting.tangents import bounded_loop, quotient
@@ -47,8 +46,6 @@ from jaxboost.boosting.trust_memory import (
     updated,
 )
 from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
-from jaxboost.objectives.bound import VALUE_ONLY
-from jaxboost.objectives.expansion import Expansion
 
 PerOutput = Float[Array, " outputs"]
 # Gives the safe gradient and curvature, for a pass over the rows that follows its argument.
@@ -58,60 +55,18 @@ Terms = Callable[[Array], tuple[Margins, Curvature]]
 _CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XGBoost's is 1
 _ROUGH_UNIT_ROWS = 4.0
 _ROUGH_BOLDNESS = 1.5  # a rough loss's radius settles where the search shortens steps this much
-_EDGE_REACH = 0.7  # in typical steps; tuned on `experiments.generated`
 _MAX_UNIT_SHARE = 1 / 16  # of all curvature, so that a few steep rows cannot forbid every split
+
+_EDGE_REACH = 0.7  # in typical steps; tuned on `experiments.generated`
 _ROWS_PER_CATEGORY = 4.0
 _MAX_AGE = 0.45
 _MEASURED_ROWS = 1 << 20
 _LEAST_RELATIVE_GAIN = 1e-6
 _SEARCH_TRIALS = 3
-_KINK_SHARE = 0.25
-_KINK_STRETCH = 1 / 32
+_HELD_BACK = 0.25  # of the other leaves' stretch; below this, leaves on kinks are left out of it
+_KINK_STRETCH = 1 / 32  # a searched step that comes out this short was refused at any length
 _REFUSED_STRETCH = 0.3  # steps were halved more than once
 _LEAST_RADIUS = 1e-9  # as a share of the reach
-
-
-def _slopes_across(
-    problem: Problem, margins: Margins, terms: Expansion, width: PerOutput
-) -> tuple[Margins, Margins]:
-    """Each row's mean slope over an interval, which sees past kinks and narrow dips.
-
-    With it comes the row's steepness: the size of that slope, or on a kink a share of its sides'.
-    """
-    rounding = 16 * jnp.finfo(margins.dtype).eps
-
-    def one_output(arguments: tuple[Array, Array, Array]) -> tuple[Array, Array]:
-        output, slope, half = arguments
-        above, below = (
-            problem.expand(shifted(margins, output, shift), VALUE_ONLY).value
-            for shift in (half, -half)
-        )
-        secant = (above - below) / (2 * half)
-        is_usable = jnp.isfinite(secant) & jnp.isfinite(slope)
-        is_usable &= half > rounding * jnp.abs(margins[output])
-        is_resolved = jnp.abs(above - below) >= rounding * jnp.abs(above)
-        # Rows that sit on a kink have no slope. With no curvature either, they could form no leaf.
-        lesser_rise = jnp.minimum(above, below) - terms.value
-        is_on_kink = is_usable & (lesser_rise > rounding * jnp.abs(terms.value))
-        slope = jnp.where(is_usable & (is_resolved | is_on_kink), secant, slope)
-        sides = jnp.where(is_on_kink, _KINK_SHARE * lesser_rise / half, 0)
-        return slope, jnp.maximum(jnp.abs(slope), sides)
-
-    return map_first_axis(one_output, (jnp.arange(len(margins)), terms.gradient, width / 2))
-
-
-def _bend_across(
-    problem: Problem, margins: Margins, gradient: Margins, width: PerOutput
-) -> Margins:
-    """Each row's mean curvature over an interval downhill, which `stop_gradient` cannot hide."""
-
-    def one_output(arguments: tuple[Array, Array, Array]) -> Array:
-        output, slope, length = arguments
-        moved = shifted(margins, output, jnp.where(slope > 0, -length, length))
-        bend = jnp.abs(problem.gradient(moved)[output] - slope) / length
-        return jnp.where(jnp.isfinite(bend), bend, 0)
-
-    return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -169,8 +124,8 @@ class TrustRegion:
         g, steepness = terms.gradient, jnp.abs(terms.gradient)
         # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
         h = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
+        has_stalled = memory[0, HAS_STALLED] > 0
         if not problem.is_separable:
-            has_stalled = memory[0, HAS_STALLED] > 0
             h = jnp.where(has_stalled | (not self.is_rough), h, 0)
             # A maximum gives most rows no gradient. Without curvature, they could form no leaf.
             mean = problem.total(problem.weighted(steepness))[0] / problem.rows.total_weight
@@ -179,10 +134,10 @@ class TrustRegion:
         elif self.is_rough and self.has_own_gradient:
             # The survey took the radius from the loss's values, which here mean nothing.
             radius = jnp.maximum(radius, memory[:, REACH] / 4)
-            h = with_diagonal(jnp.zeros_like(h), _bend_across(problem, margins, g, radius))
+            h = with_diagonal(jnp.zeros_like(h), curvatures_across(problem, margins, g, radius))
         elif self.is_rough:
             h = jnp.zeros_like(h)
-            g, steepness = _slopes_across(problem, margins, terms, radius)
+            g, steepness = slopes_across(problem, margins, terms, radius, has_stalled)
         row_radius = radius[:, None]
         if self.has_edge:
             row_radius = radius_inside(problem, margins, g, radius)
@@ -300,6 +255,9 @@ class TrustRegion:
             notes["unchecked"] = memory[0, HAS_OWN_GRADIENT] + memory[0, HAS_STALLED]
         if not problem.is_separable:
             remembered = past_stalls(memory, remembered, natural)
+        elif self.is_rough and not self.has_own_gradient:
+            has_stalled = (memory[0, HAS_STALLED] > 0) | (stretch.max() < _KINK_STRETCH)
+            remembered = updated(remembered, {HAS_STALLED: has_stalled})
         return Outcome(verified.values, verified.total_loss, remembered, notes)
 
     def _stretch(self, proposal: Proposal, values: Values, rate: Array) -> PerOutput:
@@ -313,7 +271,7 @@ class TrustRegion:
         # A leaf on a kink refuses a step of any length, which is no reason to hold the others back.
         is_free = taken > _KINK_STRETCH * proposed
         of_free = quotient(*total(taken * is_free, proposed * is_free), 0)
-        return jnp.where(stretch < _KINK_SHARE * of_free, of_free, stretch)
+        return jnp.where(stretch < _HELD_BACK * of_free, of_free, stretch)
 
     def _within_steps(self, memory: Memory, proposal: Proposal, stretch: PerOutput) -> Memory:
         """Bring the radius down to steps that were refused, from wherever far beyond them it is."""
