@@ -15,6 +15,7 @@ import jax
 import numpy as np
 
 import jaxboost as jb
+from experiments import published_cases
 from experiments.generated_cases import CASES, LABEL_SCALES, TEST, TRAIN, VALIDATION, Case
 from experiments.tables import print_header, print_row
 
@@ -75,6 +76,8 @@ if __name__ == "__main__":
     parser.add_argument("pattern", nargs="?", default="", help="a regular expression for names")
     parser.add_argument("--scales", type=float, nargs="+", default=LABEL_SCALES)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--published", action="store_true", help="15 from the literature instead")
     arguments = parser.parse_args()
-    chosen = {name: make for name, make in CASES.items() if re.search(arguments.pattern, name)}
-    main(chosen, arguments.scales, arguments.seed)
+    known = published_cases.CASES if arguments.published else CASES
+    chosen = {name: make for name, make in known.items() if re.search(arguments.pattern, name)}
+    main(chosen, [1] if arguments.published else arguments.scales, arguments.seed)

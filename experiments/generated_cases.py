@@ -155,7 +155,7 @@ def family_case(name, link_name, label_scale, seed=0):
     return Case(objective, X, y, {}, score, score_parameters(constant).mean(), true_score)
 
 
-def _with_searched_constant(objective, X, y, score, truth, row_data=None):
+def with_searched_constant(objective, X, y, score, truth, row_data=None):
     """A case whose best constant SciPy finds, starting from the mean of the true margins."""
     truth = truth[TEST]
 
@@ -208,7 +208,7 @@ def mixture_case(n_components, label_scale, seed=0):
         return -special.logsumexp(joint, axis=1)
 
     objective = jb.Objective(loss, n_outputs=3 * n_components)
-    return _with_searched_constant(objective, X, y, score, np.hstack([logits, means, log_scales]))
+    return with_searched_constant(objective, X, y, score, np.hstack([logits, means, log_scales]))
 
 
 def product_case(rank, label_scale, seed=0):
@@ -287,7 +287,7 @@ def coupled_case(name, label_scale, seed=0):
         return COUPLED[name](margins - y[TEST], side[TEST], np)
 
     objective = jb.Objective(loss, coupling="all")
-    return _with_searched_constant(objective, X, y, score, truth, {"extras": {"side": side}})
+    return with_searched_constant(objective, X, y, score, truth, {"extras": {"side": side}})
 
 
 def _makers():
