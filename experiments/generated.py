@@ -24,7 +24,7 @@ SETTINGS = {"n_estimators": 1000, "early_stopping_rounds": 30, "max_depth": 4, "
 
 
 class Result(NamedTuple):
-    verdict: str  # "passes", "passes, warned of rows outside", "error" or "fails silently"
+    verdict: str  # it begins with "passes", or is "error", "falls short, warned" or "fails silently"
     share: float
     n_outside: int
     n_rounds: int
@@ -50,8 +50,11 @@ def run(case: Case) -> Result:
     share = (case.constant_score - score) / (case.constant_score - case.true_score)
     n_outside = np.count_nonzero(~is_inside)
     message = " ".join(str(warning.message) for warning in caught)
-    if not PASS_MARK <= share < np.inf or (n_outside and "domain" not in message):
+    has_warned = "domain" in message
+    if n_outside and not has_warned:
         verdict = "fails silently"
+    elif not PASS_MARK <= share < np.inf:
+        verdict = "falls short, warned" if has_warned else "fails silently"
     else:
         verdict = "passes, warned of rows outside" if n_outside else "passes"
     return Result(verdict, share, n_outside, model.best_iteration + 1, message)

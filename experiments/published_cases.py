@@ -87,7 +87,8 @@ def conway_maxwell_poisson(signals, rng):
 
     def loss(pred, y):
         dispersion = jnp.exp(pred[1])
-        normaliser = logsumexp(counts * pred[0] - dispersion * special.gammaln(counts + 1))
+        terms = jnp.arange(40.0)
+        normaliser = logsumexp(terms * pred[0] - dispersion * gammaln(terms + 1))
         return normaliser - y * pred[0] + dispersion * gammaln(y + 1.0)
 
     log_rate, log_dispersion = 1.5 + 0.7 * signals[0], 0.3 + 0.2 * signals[2]

@@ -15,7 +15,9 @@ _LOG2_LIMIT = 60
 _BISECTIONS = 12
 _BEND = 0.2  # of the gradient's size: how far from straight it may become within the reach
 _CURVED_SHARE = 0.25
-_ENDLESS = 1024
+_MOSTLY_CURVED = 0.9
+_FAR_STEPS = 6.0  # Newton steps of the typical row
+_ENDLESS = 1024  # Polyak steps
 _DOUBLINGS = 40
 _LEAST_ROWS = 1024
 _MOST_PROBES = 1 << 19  # rows x outputs x outputs, since each output is probed alone
@@ -111,6 +113,12 @@ def survey(
         problem.weighted(size), problem.weighted(jnp.where(h * reach[:, None] >= size, size, 0))
     )
     is_rough = jnp.any(curved < _CURVED_SHARE * mass)
+    # Rows whose loss is linear stay straight for ever, and a leaf of them would step as far.
+    bend = problem.total(problem.weighted(jnp.abs(h)))[0]
+    newton = quotient(mass, bend, jnp.inf)
+    has_linear_rows = ~is_rough & (curved < _MOSTLY_CURVED * mass) & (reach > _FAR_STEPS * newton)
+    reach = jnp.where(has_linear_rows, lax.stop_gradient(newton), reach)
+
     # Most rows may go on downhill for ever, if they start beyond a kink. A rough loss's radius is
     # then found from Polyak's step instead, over which the loss would fall to 0.
     polyak = quotient(problem.total(problem.weighted(jnp.abs(terms.value)))[0], mass, 0)
@@ -118,8 +126,7 @@ def survey(
     radius = jnp.where(is_endless, lax.stop_gradient(polyak), reach)
     if not problem.is_separable:
         return radius, reach, is_rough
-    bend = problem.total(problem.weighted(jnp.abs(h)))[0]
-    shortest = jnp.fmin(radius, quotient(mass, bend, jnp.inf)) / 4
+    shortest = jnp.fmin(radius, newton) / 4
     useful = map_first_axis(
         lambda own: _useful_step(problem, margins, own[0], own[1], own[2], is_rough),
         (outputs, downhill, shortest),

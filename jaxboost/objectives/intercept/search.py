@@ -213,7 +213,7 @@ def _off_any_valley(evaluate: Evaluate, minimum: Reading) -> Intercept:
 class _Merit(NamedTuple):
     """Compared field by field; less is better."""
 
-    is_unfinished: bool  # the descent ended at an edge or a pole, or was still sliding
+    is_unfinished: bool  # the descent ended at an edge, a pole or a flat, or was still sliding
     loss: float
 
 
@@ -259,7 +259,9 @@ class _Ends:
         handicap = _TIE * end.rounding
         if self.best is not None and _is_symmetric(self.best) and not _is_symmetric(end):
             handicap = -handicap
-        merit = _Merit(not _is_stationary(self.evaluate, end), _credible_loss(self.evaluate, end))
+        # Where large terms cancel exactly, a loss looks perfect, and has no slope in any row.
+        is_minimum = end.gradient_size.all() and _is_stationary(self.evaluate, end)
+        merit = _Merit(not is_minimum, _credible_loss(self.evaluate, end))
         is_best = merit._replace(loss=merit.loss + handicap) < self._merit
         if is_best:
             self.best, self._merit = end, merit
