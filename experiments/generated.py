@@ -24,7 +24,9 @@ SETTINGS = {"n_estimators": 1000, "early_stopping_rounds": 30, "max_depth": 4, "
 
 
 class Result(NamedTuple):
-    verdict: str  # it begins with "passes", or is "error", "falls short, warned" or "fails silently"
+    verdict: (
+        str  # it begins with "passes", or is "error", "falls short, warned" or "fails silently"
+    )
     share: float
     n_outside: int
     n_rounds: int

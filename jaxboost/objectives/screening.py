@@ -10,6 +10,7 @@ from jax.experimental import checkify
 from jaxboost.data.targets import Targets
 from jaxboost.native.xla import protected_jit
 from jaxboost.objectives.bound import (
+    VALUE_ONLY,
     WITH_GRADIENT,
     FrozenLoss,
     Rows,
@@ -45,14 +46,11 @@ def check_keywords(
 @functools.lru_cache(maxsize=32)
 def _compiled(unit: Traced, checks_indices: bool) -> Callable[..., Any]:
     def run(unit: Traced, *arguments: Any) -> Any:
-        def first_order(*arguments: Any) -> Any:
-            terms = unit.first_results(WITH_GRADIENT, *arguments)
-            return terms.value, terms.gradient
-
-        checked = (
-            checkify.checkify(first_order, checkify.index_checks) if checks_indices else first_order
-        )
-        return checked(*arguments)
+        if checks_indices:
+            value = functools.partial(unit.first_results, VALUE_ONLY)
+            return checkify.checkify(value, checkify.index_checks)(*arguments)
+        terms = unit.first_results(WITH_GRADIENT, *arguments)
+        return terms.value, terms.gradient
 
     return protected_jit(run, static_argnums=0)
 
