@@ -85,7 +85,9 @@ def compare(
     return constant, ours, rival, means[rival]
 
 
-def main(entries: dict[str, Entry], n_seeds: int) -> None:
+def main(entries: dict[str, Entry], n_seeds: int) -> float:
+    """Prints every case, and returns the least share; 0 if the constant was not beaten."""
+    least = np.inf
     warnings.filterwarnings("ignore", "the fit has stalled")  # as the rivals often have
     print_header(
         "Loss",
@@ -105,10 +107,11 @@ def main(entries: dict[str, Entry], n_seeds: int) -> None:
                 continue
             constant, ours, rival, theirs = compare(entry, data, scale, n_seeds)
             has_gained = constant - theirs > 1e-6 * abs(constant)
-            share = (
-                f"{(constant - ours) / (constant - theirs):.1%}" if has_gained else "no rival gains"
-            )
-            print_row(name, data, f"{scale:g}", constant, ours, rival, theirs, share)
+            share = (constant - ours) / (constant - theirs) if has_gained else np.inf
+            least = min(least, share if ours < constant else 0)
+            shown = f"{share:.1%}" if has_gained else "no rival gains"
+            print_row(name, data, f"{scale:g}", constant, ours, rival, theirs, shown)
+    return least
 
 
 if __name__ == "__main__":
@@ -116,6 +119,11 @@ if __name__ == "__main__":
     parser.add_argument("losses", nargs="*", help="all of them by default")
     parser.add_argument("--unseen", action="store_true", help="the ten that were not tuned on")
     parser.add_argument("--seeds", type=int, default=5)
+    parser.add_argument(
+        "--least", type=float, default=0, help="fail below this share, such as 0.97"
+    )
     arguments = parser.parse_args()
     known = UNSEEN if arguments.unseen else TUNED
-    main({name: known[name] for name in arguments.losses or known}, arguments.seeds)
+    least = main({name: known[name] for name in arguments.losses or known}, arguments.seeds)
+    if least < arguments.least:
+        raise SystemExit(f"the least share is {least:.1%}")

@@ -62,7 +62,7 @@ def run(case: Case) -> Result:
     return Result(verdict, share, n_outside, model.best_iteration + 1, message)
 
 
-def main(cases: dict, label_scales: list[float], seed: int) -> None:
+def main(cases: dict, label_scales: list[float], seed: int) -> list[Result]:
     print_header("Loss", "Labels x", "Verdict", "Share", "Rows outside", "Rounds", "Message")
     results = []
     for name, make in cases.items():
@@ -74,6 +74,7 @@ def main(cases: dict, label_scales: list[float], seed: int) -> None:
     verdicts = collections.Counter(result.verdict for result in results)
     median = np.nanmedian([result.share for result in results])
     print(f"\n{len(results)} cases: {dict(verdicts)}; the median share is {median:.0%}")
+    return results
 
 
 if __name__ == "__main__":
@@ -82,7 +83,13 @@ if __name__ == "__main__":
     parser.add_argument("--scales", type=float, nargs="+", default=LABEL_SCALES)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--published", action="store_true", help="15 from the literature instead")
+    parser.add_argument("--slice", type=int, help="so many losses, drawn by seed; all must pass")
     arguments = parser.parse_args()
     known = published_cases.CASES if arguments.published else CASES
     chosen = {name: make for name, make in known.items() if re.search(arguments.pattern, name)}
-    main(chosen, [1] if arguments.published else arguments.scales, arguments.seed)
+    if arguments.slice:
+        drawn = np.random.default_rng(arguments.seed).permutation(list(chosen))[: arguments.slice]
+        chosen = {name: chosen[name] for name in drawn}
+    results = main(chosen, [1] if arguments.published else arguments.scales, arguments.seed)
+    if arguments.slice and not all(result.verdict.startswith("passes") for result in results):
+        raise SystemExit("a case of the slice did not pass")
