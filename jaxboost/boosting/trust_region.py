@@ -262,15 +262,18 @@ class TrustRegion:
 
     def _stretch(self, proposal: Proposal, values: Values, rate: Array) -> PerOutput:
         """The steps that were taken, as a multiple of those proposed, weighted by their gains."""
-        total = proposal.problem.total_of_nodes
         taken = jnp.abs(proposal.gradients * values)
         proposed = jnp.abs(proposal.gradients * (rate * proposal.steps))
-        stretch = quotient(*total(taken, proposed), 1)
+
+        def stretch_among(is_counted: Array | bool, otherwise: float) -> PerOutput:
+            sums = proposal.problem.total_of_nodes(taken * is_counted, proposed * is_counted)
+            return quotient(sums[0], sums[1], otherwise)
+
+        stretch = stretch_among(True, 1)
         if not self.is_rough:
             return stretch
         # A leaf on a kink refuses a step of any length, which is no reason to hold the others back.
-        is_free = taken > _KINK_STRETCH * proposed
-        of_free = quotient(*total(taken * is_free, proposed * is_free), 0)
+        of_free = stretch_among(taken > _KINK_STRETCH * proposed, 0)
         return jnp.where(stretch < _HELD_BACK * of_free, of_free, stretch)
 
     def _within_steps(self, memory: Memory, proposal: Proposal, stretch: PerOutput) -> Memory:

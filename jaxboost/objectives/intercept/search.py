@@ -25,23 +25,28 @@ from jaxboost.objectives.intercept.guesses import N_PLAIN
 
 Guesses = Float[np.ndarray, "guesses outputs"]
 
+# What counts as a difference.
 _TIE = 64  # times the rounding error. A later point must win by more, or equal ones would drift
-_N_DESCENTS = 3
-_MOST_SPARE_DESCENTS = 8
-_SPARE_STARTS = 3  # more are shortlisted, as some will prove to be rounding
-_MOST_RIVALS = 16
 _LEVEL = 1e-3  # a gradient of this share of the rows' own counts as 0
-_HOPS_FROM_SYMMETRY = 6
-_MOST_HOPS = 4
-_MOST_SADDLES = 3
 _CONCAVE = 0.01  # of the greatest curvature; less is the error of differences
 _WOKEN = 30.0  # how many times a gradient must grow to show that it was missing
-_HOP = 8.0  # in lengths over which the gradients change by a tenth
-_MOST_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
+_FAR = 1e15  # times the guesses; a descent that gets so far is unbounded
+
+# How many starts are tried.
 _MIXED_FOR_CONVEXITY = 4
 _MIXED_PER_OUTPUT = 32
 _MOST_MIXED = 128
-_FAR = 1e15
+_MOST_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
+_N_DESCENTS = 3
+_SPARE_STARTS = 3  # more are shortlisted, as some will prove to be rounding
+_MOST_RIVALS = 16  # with which a start is compared, to see whether it is stranded
+_MOST_SPARE_DESCENTS = 8  # if none has found a true minimum
+
+# A hop is a descent from some way off an earlier end.
+_HOP = 8.0  # in lengths over which the gradients change by a tenth
+_HOPS_FROM_SYMMETRY = 6
+_MOST_HOPS = 4
+_MOST_SADDLES = 3
 
 
 class Intercept(NamedTuple):
