@@ -22,7 +22,8 @@ exp_with_a_rule.defvjp(lambda x: (exp_with_a_rule(x),) * 2, lambda value, seed: 
 
 
 def numpy_exp(x):
-    return jax.pure_callback(np.exp, jax.ShapeDtypeStruct(x.shape, x.dtype), x)
+    shape = jax.ShapeDtypeStruct(x.shape, x.dtype)
+    return jax.pure_callback(np.exp, shape, x, vmap_method="expand_dims")
 
 
 @jax.custom_vjp
@@ -56,6 +57,20 @@ def test_they_train_as_plain_jax_does(exp, coupling):
         for loss in (objective, "count:poisson")
     )
     np.testing.assert_allclose(found / (100 if coupling == "all" else 1), expected, atol=0.02)
+
+
+def test_a_callback_that_was_written_for_one_row():
+    @jax.custom_vjp
+    def cube(x):
+        return jax.pure_callback(lambda x: np.float32(float(x) ** 3), jnp.float32(0), x)
+
+    cube.defvjp(lambda x: (cube(x), x), lambda x, seed: (3 * x**2 * seed,))
+    g, h = jb.derivatives(lambda pred, y: y * cube(pred), [1.0, 2], [1.0, 2])
+    np.testing.assert_allclose([g, h], [[3, 24], [6, 24]], rtol=1e-3)
+
+
+def test_check_takes_a_callback():
+    assert jb.check(lambda pred, y: exp_in_numpy(pred) - y * pred, COUNTS[:20]).ok
 
 
 def test_a_function_of_which_jax_has_only_one_derivative():

@@ -100,6 +100,19 @@ def test_a_product_of_outputs_on_centred_labels(n_factors):
     assert model.history["train"]["loss"][-1] < 0.2 < y.var() / 3
 
 
+@pytest.mark.parametrize("mean", [-0.3, 0, 0.001, 0.01])
+def test_a_square_whose_best_constant_is_near_0(mean):
+    y = SMALL_Y - SMALL_Y.mean() + mean
+    model = jb.train(lambda pred, y: (pred**2 - y) ** 2, SMALL_X, y)
+    assert rmse(model.predict(SMALL_X) ** 2, np.maximum(y, 0)) < 0.3
+
+
+def test_a_loss_that_divides_by_the_spread_of_the_predictions():
+    objective = jb.Objective(lambda pred, y: -jnp.corrcoef(pred, y)[0, 1], coupling="all")
+    with pytest.raises(ArithmeticError, match="spread of the predictions"):
+        jb.train(objective, SMALL_X, SMALL_Y)
+
+
 @may_near_an_edge
 def test_log_loss_of_the_probability_itself():
     def loss(pred, y):

@@ -19,6 +19,11 @@ _DEAD = (
     "steps, as by rounding, sorting or comparing, needs a smooth stand-in; one that is only flat "
     "far away needs a nearer base_score."
 )
+_SINGULAR = (
+    "the gradient is enormous, and changes within the rounding of the margins. If the loss divides "
+    "by the spread of the predictions, as a correlation does, add a small number to that spread: "
+    "it is 0 at the start."
+)
 _UPHILL = (
     "following the gradient raised the loss, and did not shrink the gradient. Check the sign of "
     "any custom derivative, and what stop_gradient hides."
@@ -103,6 +108,9 @@ def why_stalled(ending: Ending) -> str | None:
         return None if is_explained or -fall > negligible else _NO_STEP
 
     notes = ending.contents.history["update"]
+    resolution = _NEGLIGIBLE * start.eps * np.abs(ending.contents.intercept)
+    if not ending.problem.is_separable and (notes["radius"].max(axis=0) < resolution).all():
+        raise StalledFit(f"the fit cannot start: {_SINGULAR}")
     if not ending.contents.forest.left.any():
         return None  # no split was worth making, so none was refused
     was_unchecked = np.any(notes.get("unchecked", 0))

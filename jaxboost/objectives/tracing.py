@@ -29,6 +29,7 @@ class Traced:
         parts = [str(jax.tree.structure((examples, self.result_shapes))), *_describe(self.jaxpr)]
         self.indexes_by_data = not {"gather", "dynamic_slice"}.isdisjoint(parts)
         self.has_open_loop = "while" in parts
+        self.has_callback = "pure_callback" in parts
         self.digest = hashlib.sha256(" ".join(parts).encode()).hexdigest()
         self._functions: dict[int, Callable[..., list[jax.Array]]] = {}
 

@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Float
 
 from jaxboost.boosting import start
-from jaxboost.boosting.problem import diagonal
+from jaxboost.boosting.problem import Problem, diagonal
 from jaxboost.boosting.trust_memory import IS_ROUGH, RADIUS
 from jaxboost.boosting.trust_region import TrustRegion
 from jaxboost.data.targets import Targets
@@ -60,7 +60,8 @@ def check(
     objective, dtype = resolve_objective(objective, options, data.y), precision_for(data)
     try:
         with jax.enable_x64(dtype == np.float64):
-            intercept, scale, is_rough = _at_intercept(objective, data, dtype)
+            problem = bind(objective, data, dtype)
+            intercept, scale, is_rough = _at_intercept(problem, data, objective.n_outputs)
             in_trial = tuple(trial_findings(objective, data, is_rough))
     except (FloatingPointError, TypeError, ValueError) as error:
         return Report(
@@ -72,12 +73,17 @@ def check(
                 ),
             )
         )
-    evidence, curves = _gather(objective, data, intercept, scale, dtype)
+    # A callback declares the type of its result, so it cannot be tried in another precision.
+    finest = dtype if problem.loss.units[0].has_callback else np.dtype(np.float64)
+    evidence, curves = _gather(objective, data, intercept, scale, dtype, finest)
+    has_true_hessian = objective.curvature in (None, "diagonal", "full")
     with np.errstate(all="ignore"):
         found = (
             *in_trial,
-            *findings.wrong_derivatives(
-                evidence, objective.curvature in (None, "diagonal", "full")
+            *(
+                findings.wrong_derivatives(evidence, has_true_hessian)
+                if finest == np.float64
+                else ()
             ),
             *findings.non_finite(evidence),
             *findings.flat_regions(evidence),
@@ -88,11 +94,10 @@ def check(
 
 
 def _at_intercept(
-    objective: Objective, data: Targets, dtype: np.dtype
+    problem: Problem, data: Targets, n_outputs: int
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """The intercept, each output's typical step, and whether the loss is rough."""
-    problem = bind(objective, data, dtype)
-    intercept = start.choose_intercept(problem, data, objective.n_outputs, None)
+    intercept = start.choose_intercept(problem, data, n_outputs, None)
     margins = start.constant_margins(intercept, data)
     _, g, h, _ = protected_jit(problem.expand)(margins)
     memory = start.first_memory(TrustRegion(None), problem, margins)
@@ -109,6 +114,7 @@ def _gather(
     intercept: np.ndarray,
     scale: Float[np.ndarray, " outputs"],
     dtype: np.dtype,
+    finest: np.dtype,
 ) -> tuple[findings.Evidence, Curves]:
     rows = choose_rows(data, objective.coupling)
     few = data.subset(rows)
@@ -130,13 +136,11 @@ def _gather(
     points = np.concatenate([special, around(_DISTANCES)], axis=2)
     step = _FINITE_DIFFERENCE * np.broadcast_to(scale[:, None, None], points.shape)
     grids = [points, points - step, points + step, around(_FAR), around(_PLOTTED)]
-    slices = take_slices(
-        objective, few, margins, np.concatenate(grids, axis=2), np.dtype(np.float64)
-    )
+    slices = take_slices(objective, few, margins, np.concatenate(grids, axis=2), finest)
     ends = np.cumsum([grid.shape[2] for grid in grids])[:-1]
     at, below, above, far, plotted = map(
         Slices._make, zip(*(np.split(own, ends, axis=2) for own in slices), strict=True)
     )
-    working = at if dtype == np.float64 else take_slices(objective, few, margins, points, dtype)
+    working = at if dtype == finest else take_slices(objective, few, margins, points, dtype)
     evidence = findings.Evidence(rows, few.y, points, step, at, below, above, working, far.value)
     return evidence, Curves(few.y, grids[-1], plotted)

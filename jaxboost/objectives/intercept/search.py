@@ -30,6 +30,7 @@ _TIE = 64  # times the rounding error. A later point must win by more, or equal 
 _LEVEL = 1e-3  # a gradient of this share of the rows' own counts as 0
 _CONCAVE = 0.01  # of the greatest curvature; less is the error of differences
 _WOKEN = 30.0  # how many times a gradient must grow to show that it was missing
+_STRANDED = 3.0  # how many times more rows could gain elsewhere than their slopes show
 _FAR = 1e15  # times the guesses; a descent that gets so far is unbounded
 
 # How many starts are tried.
@@ -93,7 +94,7 @@ def is_stranded(reading: Reading, others: Sequence[Reading]) -> bool:
     for other in others:
         regret = np.maximum(reading.row_losses - other.row_losses, 0).sum(dtype=float)
         most_by_slope = reading.gradient_size @ np.abs(other.point - reading.point)
-        if regret > 100 * most_by_slope + _TIE * (reading.rounding + other.rounding):
+        if regret > _STRANDED * most_by_slope + _TIE * (reading.rounding + other.rounding):
             return True
     return False
 
