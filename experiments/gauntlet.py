@@ -38,9 +38,10 @@ def jaxboost_margins(entry: Entry, parts: list, scale: float = 1, **params) -> n
         "learning_rate": RATE,
     } | params
     try:
-        return jb.train(objective, *parts[0], eval_set=parts[1], verbose=False, **options).predict(
-            parts[2][0]
-        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "the fit has stalled")  # as the rivals often have
+            model = jb.train(objective, *parts[0], eval_set=parts[1], verbose=False, **options)
+        return model.predict(parts[2][0])
     except FloatingPointError:
         return np.full(len(parts[2][1]), np.nan)
 
@@ -88,7 +89,6 @@ def compare(
 def main(entries: dict[str, Entry], n_seeds: int) -> float:
     """Prints every case, and returns the least share; 0 if the constant was not beaten."""
     least = np.inf
-    warnings.filterwarnings("ignore", "the fit has stalled")  # as the rivals often have
     print_header(
         "Loss",
         "Data",

@@ -44,7 +44,9 @@ class Probe:
     def __init__(self, problem: Problem, offset: HostMargins, keeps_rows: bool = True) -> None:
         self.problem, self.offset = problem, offset
         self._static = _Static(problem.loss, problem.kernels, keeps_rows)
-        self._placed_offset = jax.device_put(offset)
+        # Placing an array takes longer than passing a small one a few dozen times.
+        is_small = offset.size <= _SAMPLE_ROWS
+        self._placed_offset = offset if is_small else jax.device_put(offset)
         self._eps = max(float(np.finfo(offset.dtype).eps), _LEAST_EPS)
 
     def __call__(self, constant: Point) -> Reading:

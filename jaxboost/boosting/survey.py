@@ -117,7 +117,8 @@ def survey(
     bend = problem.total(problem.weighted(jnp.abs(h)))[0]
     newton = quotient(mass, bend, jnp.inf)
     has_linear_rows = ~is_rough & (curved < _MOSTLY_CURVED * mass) & (reach > _FAR_STEPS * newton)
-    reach = jnp.where(has_linear_rows, lax.stop_gradient(newton), reach)
+    if problem.is_separable:  # the diagonal says too little about the curvature of coupled rows
+        reach = jnp.where(has_linear_rows, lax.stop_gradient(newton), reach)
 
     # Most rows may go on downhill for ever, if they start beyond a kink. A rough loss's radius is
     # then found from Polyak's step instead, over which the loss would fall to 0.

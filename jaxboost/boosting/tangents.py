@@ -77,7 +77,7 @@ def bounded_loop(
 
 
 def quotient(
-    top: Float[Array, "*shape"], bottom: Float[Array, "*shape"], otherwise: float
+    top: Float[Array, "*shape"], bottom: Float[Array, "*shape"], otherwise: Array | float
 ) -> Float[Array, "*shape"]:
     """`top / bottom` where `bottom` is positive, with no NaN in its derivative elsewhere."""
     return jnp.where(bottom > 0, top / jnp.where(bottom > 0, bottom, 1), otherwise)

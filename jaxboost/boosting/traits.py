@@ -52,12 +52,11 @@ def _breaks_promises(start: Reading, end: Reading, shift: HostMargins) -> bool:
     return bool(promised[0][is_broken].sum() > _MOST_BROKEN_SHARE * np.nansum(promised[0]))
 
 
-def _disagrees_at(probe: Probe, place: HostMargins, reach: float) -> bool:
+def _disagrees_at(probe: Probe, place: HostMargins, start: Reading, reach: float) -> bool:
     """Whether promises are broken over every distance that rounding can resolve.
 
-    The `place` is a shift from the probe's margins.
+    The `place` is a shift from the probe's margins, and `start` the loss there.
     """
-    start = probe.moved(place)
     size = start.loss_size / start.gradient_size.sum() + np.abs(probe.offset + place).max()
     shortest = _RESOLVED * start.eps * (size or 1)
     if not shortest < reach:
@@ -72,14 +71,15 @@ def _has_own_gradient(probe: Probe, start: Reading, reach: PerOutput) -> bool:
 
     It does under `stop_gradient` and straight-through rules, or if the value is only a placeholder.
     """
-    if _disagrees_at(probe, np.zeros_like(probe.offset), reach.min()):
+    if _disagrees_at(probe, np.zeros_like(probe.offset), start, reach.min()):
         return True
     # Each row takes most of its own Newton step, with the curvature from a difference.
     downhill = -np.sign(start.row_gradients)
     short = np.minimum(reach, np.abs(probe.offset).max() + 1)[:, None] / 16
     change = np.abs(probe.moved(downhill * short).row_gradients - start.row_gradients)
     newton = np.fmin(short * np.abs(start.row_gradients) / change, reach[:, None])
-    return _disagrees_at(probe, 0.75 * downhill * newton, reach.min())
+    lower = 0.75 * downhill * newton
+    return _disagrees_at(probe, lower, probe.moved(lower), reach.min())
 
 
 def find_traits(problem: Problem, margins: HostMargins, reach: PerOutput) -> Traits:

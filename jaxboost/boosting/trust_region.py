@@ -247,7 +247,7 @@ class TrustRegion:
         enough = jnp.maximum(0.75 - rate, 0.25)
         verified = halve_harmful(proposal, values, before, enough, tolerance)
 
-        stretch = self._stretch(proposal, verified.values, rate)
+        stretch = self._stretch(proposal, verified.values, rate, memory)
         remembered = self.remember(self._within_steps(memory, proposal, stretch), stretch, settings)
         remembered = updated(remembered, {LOSS: verified.total_loss})
         notes = {"stretch": stretch, "halvings": verified.halvings}
@@ -260,16 +260,19 @@ class TrustRegion:
             remembered = updated(remembered, {HAS_STALLED: has_stalled})
         return Outcome(verified.values, verified.total_loss, remembered, notes)
 
-    def _stretch(self, proposal: Proposal, values: Values, rate: Array) -> PerOutput:
+    def _stretch(
+        self, proposal: Proposal, values: Values, rate: Array, memory: Memory
+    ) -> PerOutput:
         """The steps that were taken, as a multiple of those proposed, weighted by their gains."""
         taken = jnp.abs(proposal.gradients * values)
         proposed = jnp.abs(proposal.gradients * (rate * proposal.steps))
 
-        def stretch_among(is_counted: Array | bool, otherwise: float) -> PerOutput:
+        def stretch_among(is_counted: Array | bool, otherwise: Array | float) -> PerOutput:
             sums = proposal.problem.total_of_nodes(taken * is_counted, proposed * is_counted)
             return quotient(sums[0], sums[1], otherwise)
 
-        stretch = stretch_among(True, 1)
+        # After a stall, rows near a kink propose no step until the radius is less than that gap.
+        stretch = stretch_among(True, 1 - memory[0, HAS_STALLED])
         if not self.is_rough:
             return stretch
         # A leaf on a kink refuses a step of any length, which is no reason to hold the others back.

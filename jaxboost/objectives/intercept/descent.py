@@ -5,8 +5,9 @@ moves all outputs together. A line search along each output then settles those t
 on a scale of their own.
 """
 
+import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
@@ -23,7 +24,8 @@ _LENGTH_TRIALS = 6
 _LENGTH_CHANGE = 0.1  # the share by which the rows' gradients change over a length
 
 
-class Reading(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reading:
     """The loss at one constant. Its sums are over all rows, and NaN if any row's term is."""
 
     point: Point
@@ -35,7 +37,7 @@ class Reading(NamedTuple):
     row_losses: Float[np.ndarray, " rows"]
     row_gradients: Float[np.ndarray, "outputs rows"]
 
-    @property
+    @functools.cached_property
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.loss) and np.isfinite(self.gradient).all())
 
@@ -43,7 +45,7 @@ class Reading(NamedTuple):
     def is_row_finite(self) -> Bool[np.ndarray, " rows"]:
         return np.isfinite(self.row_losses) & np.isfinite(self.row_gradients).all(axis=0)
 
-    @property
+    @functools.cached_property
     def rounding(self) -> float:
         """About how far rounding, of the terms and of the margins, can move the loss."""
         return self.eps * (self.loss_size + float(self.gradient_size @ np.abs(self.point)))

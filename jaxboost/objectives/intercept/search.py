@@ -76,24 +76,24 @@ def _looks_convex(readings: Sequence[Reading]) -> bool:
     points = np.array([reading.point for reading in readings])
     losses = np.array([reading.loss for reading in readings])
     roundings = np.array([reading.rounding for reading in readings])
-    for reading in readings:
-        shifts = points - reading.point
-        tangent = reading.loss + shifts @ reading.gradient
-        rounding = roundings + reading.rounding + reading.eps * abs(shifts) @ reading.gradient_size
-        if (losses < tangent - _TIE * rounding).any():
-            return False
-    return True
+    gradients = np.array([reading.gradient for reading in readings])
+    sizes = np.array([reading.eps * reading.gradient_size for reading in readings])
+    # Each of these has a row for each tangent, and a column for each point.
+    shifts = points[None] - points[:, None]
+    tangents = losses[:, None] + (shifts * gradients[:, None]).sum(axis=2)
+    rounding = roundings + roundings[:, None] + (abs(shifts) * sizes[:, None]).sum(axis=2)
+    return not (losses < tangents - _TIE * rounding).any()
 
 
-def is_stranded(reading: Reading, others: Sequence[Reading]) -> bool:
+def _is_stranded(reading: Reading, others: Sequence[Reading]) -> bool:
     """Whether some rows would be far better off at another point, yet have no slope towards it.
 
     That never holds for a convex loss. It does on a plateau, where a bounded loss has given rows
     up, and at the centre of a product.
     """
     for other in others:
-        regret = np.maximum(reading.row_losses - other.row_losses, 0).sum(dtype=float)
         most_by_slope = reading.gradient_size @ np.abs(other.point - reading.point)
+        regret = np.maximum(reading.row_losses - other.row_losses, 0).sum(dtype=float)
         if regret > _STRANDED * most_by_slope + _TIE * (reading.rounding + other.rounding):
             return True
     return False
@@ -150,7 +150,7 @@ def _promising(evaluate: Evaluate, readings: Sequence[Reading], count: int) -> l
     """The lowest few of the readings that are finite, credible and have a slope."""
     usable = sorted((at for at in readings if at.is_finite), key=lambda reading: reading.loss)
     # Of the rivals, the lowest are the likeliest to show that a point is stranded.
-    sloped = (reading for reading in usable if not is_stranded(reading, usable[:_MOST_RIVALS]))
+    sloped = (reading for reading in usable if not _is_stranded(reading, usable[:_MOST_RIVALS]))
     shortlist = itertools.islice(sloped, count + _SPARE_STARTS)
     return sorted(shortlist, key=functools.partial(_credible_loss, evaluate))[:count]
 
@@ -208,10 +208,11 @@ def _off_any_valley(evaluate: Evaluate, minimum: Reading) -> Intercept:
 
     In a product whose best constant is 0, one factor is 0 and leaves the others nothing to learn.
     """
-    if 1 < len(minimum.point) <= _MOST_OUTPUTS_IN_TURN:
+    if 1 < len(minimum.point) <= _MOST_OUTPUTS_IN_TURN and minimum.gradient_size.any():
         for step in np.diag(lengths_at(evaluate, minimum)):
             near = evaluate(minimum.point + step)
-            if near.is_finite and (near.gradient_size > _WOKEN * minimum.gradient_size).any():
+            is_woken = (near.gradient_size > _WOKEN * minimum.gradient_size) & (step == 0)
+            if near.is_finite and is_woken.any():
                 return Intercept(near, is_minimum=False)
     return Intercept(minimum)
 
@@ -255,12 +256,12 @@ class _Ends:
             return False
         if self.symmetric is None and _is_symmetric(end):
             self.symmetric = end
-        if not self.runs_away(end) and not is_stranded(end, self.usable):
+        if not self.runs_away(end) and not _is_stranded(end, self.usable):
             end = _past_saddles(self.evaluate, end)
         if self.runs_away(end):
             self.unbounded = end
             return False
-        if is_stranded(end, self.usable):
+        if _is_stranded(end, self.usable):
             return False
         handicap = _TIE * end.rounding
         if self.best is not None and _is_symmetric(self.best) and not _is_symmetric(end):
@@ -293,7 +294,7 @@ def _guess_with_a_slope(tried: list[Reading]) -> Reading:
     """Where to start a bounded loss that is least at infinity, with nothing there to learn from."""
     usable = [reading for reading in tried if reading.is_finite]
     for guesses in (tried[:N_PLAIN], tried):
-        sloped = [guess for guess in guesses if guess.is_finite and not is_stranded(guess, usable)]
+        sloped = [guess for guess in guesses if guess.is_finite and not _is_stranded(guess, usable)]
         if sloped:
             return _best(sloped)
     return _best(tried)
@@ -314,9 +315,10 @@ def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
     best_guess = _best(tried)
     is_convex = len(ends.usable) > 2 and _looks_convex(ends.usable)
     # From a point with no slope, a descent would follow rounding errors.
-    if is_convex and not is_stranded(best_guess, ends.usable):
+    if is_convex and not _is_stranded(best_guess, ends.usable):
         end = descend(evaluate, best_guess, has_one_scale=True)
-        is_sound = _is_stationary(evaluate, end) and not is_stranded(end, ends.usable)
+        has_slope = end is best_guess or not _is_stranded(end, ends.usable)
+        is_sound = has_slope and _is_stationary(evaluate, end)
         if is_sound and not _is_symmetric(end):
             return Intercept(end)
         ends.add(end)
@@ -325,7 +327,7 @@ def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
         ends.add(descend(evaluate, start))
     # The lowest starts can all lie on one slope that leads nowhere, so then any other will do.
     for start in ends.usable[:_MOST_SPARE_DESCENTS]:
-        if not ends.has_minimum and not is_stranded(start, ends.usable):
+        if not ends.has_minimum and not _is_stranded(start, ends.usable):
             ends.add(descend(evaluate, start))
     if guesses.shape[1] > 1:
         ends.hop()
