@@ -4,10 +4,9 @@ import importlib
 from typing import Any
 
 from jaxboost import functional, objectives
-from jaxboost.boosting.metrics import Metric
-from jaxboost.boosting.monitor import Progress
-from jaxboost.boosting.parts import Sums
-from jaxboost.boosting.train import train
+from jaxboost.boosting.parts import Combiner, Learner, Quadratic, Sampler, Step, UpdateRule
+from jaxboost.boosting.tree_learner import Tree
+from jaxboost.boosting.trust_state import Auto
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model, load
 from jaxboost.native.team import limit_threads
@@ -20,19 +19,32 @@ from jaxboost.studies.sweep import Sweep, sweep
 from jaxboost.tools.adapter import Adapter
 from jaxboost.tools.check import check
 from jaxboost.tools.report import Report
+from jaxboost.training.compilation import source
+from jaxboost.training.freezing import Sums
+from jaxboost.training.metrics.metric import Metric
+from jaxboost.training.monitor import Progress
+from jaxboost.training.train import train
 
 __all__ = [
     "Ablation",
     "Adapter",
+    "Auto",
     "Cart",
+    "Combiner",
     "Dataset",
+    "Learner",
     "Metric",
     "Model",
     "Objective",
     "Progress",
+    "Quadratic",
     "Report",
+    "Sampler",
+    "Step",
     "Sums",
     "Sweep",
+    "Tree",
+    "UpdateRule",
     "ablate",
     "cart",
     "check",
@@ -44,6 +56,8 @@ __all__ = [
     "sweep",
     "train",
 ]
+
+source.remember_definitions()
 
 # These import scikit-learn, which is optional and slow to import.
 ESTIMATORS = ("JaxBoostClassifier", "JaxBoostRegressor")

@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 import jaxboost as jb
 from jaxboost import functional as F
-from jaxboost.boosting.fingerprint import fingerprint
+from jaxboost.training.fingerprint import fingerprint
 from jaxboost.data import released
 from jaxboost.data.on_device import cuts_on_device
 from tests.models.write import frame

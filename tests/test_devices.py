@@ -142,7 +142,7 @@ def test_device_arrays_stay_there(monkeypatch):
     params = {"update": "newton", "n_estimators": 5, "missing": -999, "sample_weight": weight}
     expected = jb.train(squared, X, y, eval_set=(X[:99], y[:99]), metrics="mae", **params)
     monkeypatch.setattr("jaxboost.data.binning._bin", None)
-    monkeypatch.setattr("jaxboost.boosting.evaluation.Scorer.__call__", None)
+    monkeypatch.setattr("jaxboost.training.evaluation.Scorer.__call__", None)
     on_device = jnp.asarray(X)
     found = jb.train(
         squared, on_device, y, eval_set=(on_device[:99], y[:99]), metrics="mae", **params

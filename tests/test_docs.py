@@ -10,7 +10,7 @@ import jaxboost as jb
 from benchmarks import measure
 from benchmarks.cases import Case
 from experiments import gauntlet, gauntlet_cases, quickstart
-from jaxboost.boosting.params import Params
+from jaxboost.training.params import Params
 from tests.support import ROOT
 
 PAGES = {

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxboost as jb
-from jaxboost.boosting.compilation import run_compiled
+from jaxboost.training.compilation import run_compiled
 from jaxboost.objectives.wide_log1p import log1p
 from jaxboost.trees import kernels, sums
 from jaxboost.trees.kernels import cpu

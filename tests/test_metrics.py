@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 import jaxboost as jb
-from jaxboost.boosting.metrics import resolve_metrics
+from jaxboost.training.metrics.metric import resolve_metrics
 from tests.support import classification, regression, squared
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.boosting import compilation
+from jaxboost.training import compilation
 from jaxboost.native import compiler, host, team
 from tests.support import (
     ROOT,

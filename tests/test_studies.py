@@ -11,8 +11,8 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import jaxboost as jb
-from jaxboost.boosting import chunks
-from jaxboost.boosting.fit import Fit
+from jaxboost.training import chunks
+from jaxboost.training.fit import Fit
 from jaxboost.studies import tables
 from tests.support import classification, log_loss, regression, squared
 

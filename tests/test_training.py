@@ -31,7 +31,7 @@ def recorded_compilations():
 
 @pytest.mark.parametrize("update", ["auto", "newton"])
 def test_settings_never_recompile(update, monkeypatch):
-    from jaxboost.boosting import chunks
+    from jaxboost.training import chunks
 
     traces, step = [], chunks.step
     monkeypatch.setattr(chunks, "step", lambda *arguments: traces.append(1) or step(*arguments))
@@ -339,7 +339,7 @@ def test_progress_bar(verbose, is_terminal, monkeypatch):
     screen = io.StringIO()
     screen.isatty = lambda: is_terminal
     monkeypatch.setattr("sys.stderr", screen)
-    monkeypatch.setattr("jaxboost.boosting.monitor._QUIET_SECONDS", 0)
+    monkeypatch.setattr("jaxboost.training.monitor._QUIET_SECONDS", 0)
     jb.train(squared, *regression(), verbose=verbose)
     assert ("100/100" in screen.getvalue()) == (is_terminal if verbose is None else verbose)
 

@@ -15,7 +15,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import jaxboost as jb
 from experiments import datasets
 from jaxboost import functional as F
-from jaxboost.boosting.params import Params, settings_of
+from jaxboost.training.params import Params, settings_of
 from jaxboost.boosting.row_samplers import SAMPLERS
 from tests.support import assert_same_trees, classification, log_loss, regression, squared, table
 

@@ -1,1 +1,1 @@
-"""Boosting: what joins losses to trees."""
+"""The algorithm, as pure JAX functions. Start reading at `step.py`."""

@@ -1,88 +1,98 @@
 """Solving for all leaves at once, when a loss couples rows too tightly for its diagonal to tell.
 
 A penalty on a mean over many rows has almost no curvature in any one of them, and a great deal in
-a leaf. Once the trees are fixed, a Hessian-vector product gives that curvature exactly.
+a leaf. Once the trees are fixed, a Hessian-vector product gives that curvature exactly. The
+conjugate gradients are written here, and not taken from JAX, so that their sums are exact.
 """
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int32
 
-from jaxboost.boosting.leaves import Proposal, Values, in_sample, moved
-from jaxboost.boosting.problem import map_first_axis
-from jaxboost.boosting.tangents import bounded_loop, quotient
-from jaxboost.objectives import hessians
+from jaxboost.boosting.autodiff import bounded_loop, safe_divide
+from jaxboost.boosting.compiler_hints import map_first_axis
+from jaxboost.boosting.fitted import FittedTrees, in_sample
+from jaxboost.boosting.loss import BoundLoss, PerOutput, PerRow, Scalar
+from jaxboost.boosting.parts import Values
+from jaxboost.objectives.bound import Margins
 
 _TOLERATED_CURVATURE = 4.0  # beyond this multiple of the diagonal's, the leaves are solved jointly
-_MAX_PRODUCTS = 8
+_TOLERANCE = 1e-6  # of the first residual's size
 
 
-class _Solve(NamedTuple):
+class _System(NamedTuple):
+    """(H + λ)·w = -G, where H is the Hessian in the space of leaves."""
+
+    loss: BoundLoss
+    margins: Margins
+    fitted: FittedTrees
+
+    def dot(self, first: Values, second: Values) -> Scalar:
+        return self.loss.sum((first * second).ravel())
+
+    def times(self, values: Values) -> Values:
+        loss, fitted = self.loss, self.fitted
+        shift = fitted.add_to(jnp.zeros_like(self.margins), values)
+        change = loss.hessian_product(self.margins, in_sample(fitted.row_counts != 0, shift))
+
+        def sum_by_leaf(one_output: tuple[PerRow, Array]) -> Float[Array, " nodes"]:
+            changes, leaves = one_output
+            return loss.sums_by_leaf((changes,), leaves, values.shape[1])[0]
+
+        leaves = jnp.broadcast_to(fitted.leaves, self.margins.shape)
+        by_leaf = map_first_axis(sum_by_leaf, (in_sample(fitted.row_counts, change), leaves))
+        return by_leaf + fitted.penalties.l2[:, None] * values
+
+
+class _Iterate(NamedTuple):
     """The state of conjugate gradients, preconditioned by the diagonal."""
 
-    steps: Values
+    values: Values
     residual: Values
     direction: Values
-    size: Float[Array, ""]
-    enough: Float[Array, ""]
-    products: Int32[Array, ""]
+    size: Scalar  # of the residual, in the preconditioner's norm
+    small_enough: Scalar
+    n_products: Int32[Array, ""]
     goes_on: Bool[Array, ""]
 
 
-def _dot(proposal: Proposal, first: Values, second: Values) -> Float[Array, ""]:
-    return proposal.problem.total((first * second).ravel())[0]
+def solve_jointly(
+    loss: BoundLoss, margins: Margins, fitted: FittedTrees, radius: PerOutput, max_products: int
+) -> Values:
+    """Find Newton's step in the space of leaves, or keep the fitted values if those will do."""
+    if not max_products:
+        return fitted.values
 
+    def iterate(system: _System, last: _Iterate) -> _Iterate:
+        proposed = system.fitted.values
+        inverse_diagonal = safe_divide(jnp.abs(proposed), jnp.abs(system.fitted.gradient_sums), 0)
+        is_first = last.n_products == 0
+        product = system.times(last.direction)
+        curvature = system.dot(last.direction, product)
+        is_usable = curvature > jnp.where(is_first, _TOLERATED_CURVATURE * last.size, 0)
+        length = safe_divide(last.size, curvature, 0)
+        fallback = jnp.where(is_first, proposed, last.values)
+        values = jnp.where(is_usable, last.values + length * last.direction, fallback)
 
-def _product(proposal: Proposal, values: Values) -> Values:
-    """The Hessian in the space of leaves, times some values."""
-    problem, margins = proposal.problem, proposal.margins
-    leaves = jnp.broadcast_to(proposal.leaves, margins.shape)
-    shift = in_sample(proposal.sample != 0, moved(jnp.zeros_like(margins), values, leaves))
-    if hessians.has_forward_mode(problem.gradient, margins):
-        _, change = jax.jvp(problem.gradient, (margins,), (shift,))
-    else:
-        change = hessians.difference_product(problem.gradient, margins, shift)
-    by_leaf = map_first_axis(
-        lambda own: problem.sum_by_leaf(own[:1], own[1], values.shape[1])[0],
-        (in_sample(proposal.sample, change), leaves),
+        residual = last.residual - length * product
+        size = system.dot(residual, inverse_diagonal * residual)
+        direction = inverse_diagonal * residual + safe_divide(size, last.size, 0) * last.direction
+        n_products = last.n_products + 1
+        goes_on = is_usable & (size > last.small_enough) & (n_products < max_products)
+        return _Iterate(values, residual, direction, size, last.small_enough, n_products, goes_on)
+
+    system = _System(loss, margins, fitted)
+    size = -system.dot(fitted.gradient_sums, fitted.values)
+    first = _Iterate(
+        values=jnp.zeros_like(fitted.values),
+        residual=-fitted.gradient_sums,
+        direction=fitted.values,
+        size=size,
+        small_enough=_TOLERANCE * size,
+        n_products=jnp.int32(0),
+        goes_on=jnp.bool_(True),
     )
-    return by_leaf + proposal.penalties.l2[:, None] * values
-
-
-def _iterate(proposal: Proposal, last: _Solve) -> _Solve:
-    proposed, is_first = proposal.steps, last.products == 0
-    inverse_diagonal = quotient(jnp.abs(proposed), jnp.abs(proposal.gradients), 0)
-    bent = _product(proposal, last.direction)
-    curvature = _dot(proposal, last.direction, bent)
-    usable = curvature > jnp.where(is_first, _TOLERATED_CURVATURE * last.size, 0)
-    length = quotient(last.size, curvature, 0)
-    steps = jnp.where(
-        usable, last.steps + length * last.direction, jnp.where(is_first, proposed, last.steps)
-    )
-    residual = last.residual - length * bent
-    size = _dot(proposal, residual, inverse_diagonal * residual)
-    direction = inverse_diagonal * residual + quotient(size, last.size, 0) * last.direction
-    goes_on = usable & (size > last.enough) & (last.products + 1 < _MAX_PRODUCTS)
-    return _Solve(steps, residual, direction, size, last.enough, last.products + 1, goes_on)
-
-
-def solve_jointly(proposal: Proposal, radius: Float[Array, " outputs"]) -> Values:
-    """Newton's steps in the space of leaves, or the proposed ones if those will do."""
-    proposed, gradients = proposal.steps, proposal.gradients
-    size = -_dot(proposal, gradients, proposed)
-    start = _Solve(
-        jnp.zeros_like(proposed),
-        -gradients,
-        proposed,
-        size,
-        1e-6 * size,
-        jnp.int32(0),
-        jnp.bool_(1),
-    )
-    steps = bounded_loop(
-        lambda solve: solve.goes_on, _iterate, proposal, start, _MAX_PRODUCTS
-    ).steps
-    limit = jnp.minimum(radius, proposal.penalties.max_step)[:, None]
-    return steps / jnp.maximum(jnp.abs(steps) / limit, 1).max()
+    values = bounded_loop(lambda last: last.goes_on, iterate, system, first, max_products).values
+    limit = jnp.minimum(radius, fitted.penalties.max_step)[:, None]
+    return values / jnp.maximum(jnp.abs(values) / limit, 1).max()

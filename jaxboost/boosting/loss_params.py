@@ -1,96 +1,65 @@
 """Training a loss's own parameters between rounds."""
 
 import dataclasses
-from typing import Any
+from typing import Protocol
 
-import jax
-import jax.numpy as jnp
-import numpy as np
+from jaxtyping import Array, PyTree
 
-from jaxboost.boosting.problem import Margins, Problem
-from jaxboost.data.targets import Targets
-from jaxboost.objectives.bound import Params, Rows, first_params
-from jaxboost.objectives.expansion import as_prediction
-from jaxboost.objectives.objective import SAMPLE_WEIGHT, Objective, call_with, keywords_taken
-from jaxboost.objectives.parameters import flatten, unflatten
+from jaxboost.boosting.loss import BoundLoss
+from jaxboost.objectives.bound import Margins, Rows
+from jaxboost.objectives.objective import SAMPLE_WEIGHT
 from jaxboost.objectives.tracing import Traced
 
-OptimiserState = tuple[Any, ...]
+OptimiserState = tuple[Array, ...]
 
-_DEFAULT_RATE = 0.05
+
+class ParamsRule(Protocol):
+    def __call__(
+        self, loss: BoundLoss, margins: Margins, state: OptimiserState
+    ) -> tuple[BoundLoss, OptimiserState]:
+        """Give the loss its next parameters."""
 
 
 @dataclasses.dataclass(frozen=True)
-class ParamsRule:
-    """An optimiser, or, if `n_rows` is set, the user's function of that many rows."""
-
-    function: Traced
-    n_rows: int | None
+class NoParams:
+    """For a loss that has none."""
 
     def __call__(
-        self, problem: Problem, margins: Margins, state: OptimiserState
-    ) -> tuple[Params, OptimiserState]:
-        if self.n_rows is not None:
-            return self.function(
-                problem.params, *_whole_set(problem.rows, margins, self.n_rows)
-            ), state
-        gradient = problem.total(problem.weighted(problem.expand(margins).params_gradient))[0]
-        return self.function(problem.params, gradient / problem.rows.loss_divisor, state)
+        self, loss: BoundLoss, margins: Margins, state: OptimiserState
+    ) -> tuple[BoundLoss, OptimiserState]:
+        return loss, state
 
 
-def _whole_set(rows: Rows, margins: Any, n_rows: int) -> tuple[Any, ...]:
+@dataclasses.dataclass(frozen=True)
+class ParamsOptimiser:
+    """One step of an optax optimiser on the mean loss."""
+
+    function: Traced  # of the parameters, their gradient and the state
+
+    def __call__(
+        self, loss: BoundLoss, margins: Margins, state: OptimiserState
+    ) -> tuple[BoundLoss, OptimiserState]:
+        gradient = loss.sum(loss.weighted(loss.expand(margins).params_gradient))
+        params, state = self.function(loss.params, gradient / loss.rows.loss_divisor, state)
+        return loss.with_params(params), state
+
+
+@dataclasses.dataclass(frozen=True)
+class ParamsFromFunction:
+    """The user's `params_update(params, pred, y)`, which sees all rows and no padding."""
+
+    function: Traced
+    n_rows: int
+
+    def __call__(
+        self, loss: BoundLoss, margins: Margins, state: OptimiserState
+    ) -> tuple[BoundLoss, OptimiserState]:
+        params = self.function(loss.params, *without_padding(loss.rows, margins, self.n_rows))
+        return loss.with_params(params), state
+
+
+def without_padding(rows: Rows, margins: PyTree, n_rows: int) -> tuple[PyTree, ...]:
+    """Take the margins, labels and keywords of the real rows."""
     columns = {SAMPLE_WEIGHT: rows.weight.astype(rows.dtype), **rows.extras}
-    return (
-        margins[:, :n_rows],
-        rows.y[:n_rows],
-        {**rows.hyper, **{name: own[:n_rows] for name, own in columns.items()}},
-    )
-
-
-def params_rule(
-    objective: Objective, data: Targets, rows: Rows
-) -> tuple[ParamsRule | None, OptimiserState]:
-    """The frozen rule and its first state."""
-    template, update, dtype = objective.params, objective.params_update, rows.dtype
-    if template is None:
-        return None, ()
-    params = first_params(objective, dtype)
-    if callable(update):
-        if data.sample_weight is not None and not keywords_taken(update, [SAMPLE_WEIGHT], 3):
-            raise ValueError("the rows are weighted, so params_update must take sample_weight")
-
-        def replace(params: Params, margins: Margins, y: Any, keywords: Any) -> Params:
-            found = call_with(
-                update, (unflatten(template, params), as_prediction(margins), y), keywords
-            )
-            if jax.tree.map(np.shape, found) != jax.tree.map(np.shape, template):
-                raise ValueError(
-                    "params_update must return parameters shaped like the ones that it gets"
-                )
-            return jnp.asarray(flatten(found, jnp), dtype)
-
-        margins = np.zeros((objective.n_outputs, len(data)), dtype)
-        return ParamsRule(
-            Traced(replace, params, *_whole_set(rows, margins, len(data))), len(data)
-        ), ()
-
-    import optax  # slow to import, and needed only here
-
-    optimiser = optax.adam(_DEFAULT_RATE) if update is None else update
-    leaves, structure = jax.tree.flatten(optimiser.init(unflatten(template, jnp.asarray(params))))
-    first_state = tuple(np.array(leaf) for leaf in leaves)
-
-    def descend(
-        params: Params, gradient: Params, state: OptimiserState
-    ) -> tuple[Params, OptimiserState]:
-        current = unflatten(template, params)
-        steps, after = optimiser.update(
-            unflatten(template, gradient), jax.tree.unflatten(structure, state), current
-        )
-        after = (
-            jnp.asarray(new, old.dtype)
-            for new, old in zip(jax.tree.leaves(after), state, strict=True)
-        )
-        return params + jnp.asarray(flatten(steps, jnp), dtype), tuple(after)
-
-    return ParamsRule(Traced(descend, params, params, first_state), None), first_state
+    keywords = {**rows.hyper, **{name: column[:n_rows] for name, column in columns.items()}}
+    return margins[:, :n_rows], rows.y[:n_rows], keywords

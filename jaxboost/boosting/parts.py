@@ -1,167 +1,247 @@
-"""The parts of a round that a user can replace with functions. `docs/parts.md` has the contracts.
+"""The replaceable parts of a round, and the records that pass between them.
 
-Each is frozen as a loss is, and compiled into the round. It sees the real rows, without padding.
+`step.py` calls them in turn. The built-in parts implement these protocols as a user's would. A part
+holds only what compiled code depends on; whatever changes from round to round is in its state,
+which can be any pytree of arrays.
 """
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
-import jax
-import jax.numpy as jnp
-import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Int32, PyTree, Shaped, UInt32
 
-from jaxboost.objectives.bound import Margins, Rows
-from jaxboost.objectives.expansion import as_prediction
-from jaxboost.objectives.objective import call_with
-from jaxboost.objectives.tracing import Traced
+from jaxboost.boosting.hyperparams import Hyperparams
+from jaxboost.boosting.loss import BoundLoss, Curvature, Scalar
+from jaxboost.objectives.bound import Margins
+from jaxboost.trees.kernels.layout import Kernels
+from jaxboost.trees.penalties import Penalties
+from jaxboost.trees.structure import Structure
 
+Key = UInt32[Array, ""]  # a seed, for `draws.fold_in` or `jax.random.key`
+RowCounts = Shaped[Array, " rows"]  # whether each row is in a round's sample, or how many times
+Values = Float[Array, "values nodes"]  # of each output's leaves, or a linear model's coefficients
+Info = Mapping[str, Array]  # for `model.history["update"]`: scalars, or an entry for each output
+Features = PyTree  # bins, sorted values or numbers; its `columns` are all that prediction needs
+FeatureColumns = PyTree
+ManyMargins = TypeVar("ManyMargins")  # margins, or a pytree of them
 
-class Sums(NamedTuple):
-    """Weighted sums over the rows of a node. A tree that outputs share has an entry for each."""
-
-    gradient: Float[Array, "*entries"]
-    curvature: Float[Array, "*entries"]
-    count: Float[Array, "*nodes"]  # type: ignore[assignment]  # of rows, whatever their weights
-
-
-def _frozen(name: str, function: Callable[..., Any], *examples: Any) -> Traced:
-    try:
-        return Traced(function, *examples)
-    except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
-        raise TypeError(
-            f"{name} uses NumPy or Python's `if` on its arguments; use jax.numpy instead"
-        ) from error
+NO_INFO: Info = MappingProxyType({})
 
 
-def _shaped(name: str, found: Any, shape: tuple[int, ...], dtype: Any) -> Array:
-    if isinstance(found, tuple) or np.shape(found) not in ((), shape):
-        got = "a tuple" if isinstance(found, tuple) else np.shape(found)
-        raise ValueError(f"{name} must return shape {shape}, not {got}")
-    return jnp.broadcast_to(jnp.asarray(found, dtype), shape)
+class Quadratic(NamedTuple):
+    """A quadratic model of each row's loss, g·w + ½h·w², to which a learner is fitted.
+
+    Attributes:
+        gradient: g, not yet weighted, of shape `(outputs, rows)`.
+        curvature: h, of the same shape, or a matrix for each row.
+        leaf_curvature: Another h for the leaves' values, if the first is only to choose splits.
+        penalties: What holds a tree back. By default they are the parameters of `train`.
+    """
+
+    gradient: Margins
+    curvature: Curvature
+    leaf_curvature: Curvature | None = None
+    penalties: Penalties | None = None
 
 
-def _padded(values: Array, n_rows: int) -> Array:
-    return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, n_rows - values.shape[-1])])
+class Trees(NamedTuple):
+    """A round's trees, without their leaf values. Each array has a leading axis of trees."""
+
+    structure: Structure
+    covers: Float[Array, "trees nodes"]  # the curvature in each node
 
 
-def row_keywords(rows: Rows, margins: Margins, round_: Any, n_rows: int) -> dict[str, Any]:
-    """What any part that sees the rows may name in its signature."""
-    columns = {
-        **rows.extras,
-        "pred": as_prediction(margins),
-        "y": rows.y,
-        "weight": rows.weight.astype(rows.dtype),
-    }
-    return {**rows.hyper, **{name: own[:n_rows] for name, own in columns.items()}, "round": round_}
+class Fitted(Protocol):
+    """A learner that has been fitted to a quadratic, before its step is chosen."""
+
+    @property
+    def trees(self) -> Trees | None:
+        """The trees, or None for a linear model."""
+
+    @property
+    def values(self) -> Values:
+        """The values that minimise the quadratic: w = -G / (H + λ) in each leaf."""
+
+    @property
+    def is_finite(self) -> Bool[Array, ""]:
+        """Whether all sums were. If not, the values are 0, and the fit is to end in an error."""
+
+    def add_to(self, margins: ManyMargins, values: Values) -> ManyMargins:
+        """Move the training rows by these values."""
 
 
-@dataclasses.dataclass(frozen=True)
-class RowPart:
-    """A function of every row's gradient and curvature, whose results have rows last."""
+class Step(NamedTuple):
+    """The values that an update rule has chosen for a fitted learner.
 
-    function: Traced
-    n_rows: int
+    Attributes:
+        values: What is added to the model, with shrinkage applied.
+        info: What to record in the history.
+        total_loss: The loss after the step, if the rule happens to know it.
+    """
 
-    def __call__(
-        self, rows: Rows, margins: Margins, round_: Array, g: Margins, h: Margins, *others: Any
-    ) -> Any:
-        keywords = row_keywords(rows, margins, round_, self.n_rows)
-        found = self.function(g[:, : self.n_rows], h[:, : self.n_rows], keywords, *others)
-        return jax.tree.map(lambda own: _padded(own, margins.shape[1]), found)
-
-
-def _row_part(
-    name: str, call: Callable[..., Any], rows: Rows, n_rows: int, n_outputs: int, *others: Any
-) -> RowPart:
-    terms = np.broadcast_to(rows.dtype.type(0), (n_outputs, n_rows))
-    keywords = row_keywords(rows, terms, np.int32(0), n_rows)  # type: ignore[arg-type]
-    return RowPart(_frozen(name, call, terms, terms, keywords, *others), n_rows)
+    values: Values
+    info: Info = NO_INFO
+    total_loss: Scalar | None = None
 
 
-def freeze_update(rule: Callable[..., Any], rows: Rows, n_rows: int, n_outputs: int) -> RowPart:
-    def call(g: Margins, h: Margins, keywords: Mapping[str, Any]) -> list[Margins]:
-        found = call_with(rule, (as_prediction(g), as_prediction(h)), keywords)
-        if not isinstance(found, tuple) or len(found) not in (2, 3):
-            raise ValueError("update must return (g, h), or (g, h for splits, h for leaves)")
-        shape = as_prediction(g).shape
-        return [_shaped("update", own, shape, g.dtype).T.reshape(g.shape) for own in found]
+@runtime_checkable
+class UpdateRule(Protocol):
+    """How a loss's derivatives become a step."""
 
-    return _row_part("update", call, rows, n_rows, n_outputs)
+    def init(self, loss: BoundLoss, margins: Margins) -> PyTree:
+        """Make the rule's state before the first round."""
 
+    def approximate(
+        self, loss: BoundLoss, margins: Margins, state: PyTree, hyper: Hyperparams
+    ) -> tuple[Quadratic, PyTree]:
+        """Model the loss around the margins. Returns the quadratic and the next state."""
 
-def freeze_sampler(sampler: Callable[..., Any], rows: Rows, n_rows: int, n_outputs: int) -> RowPart:
-    def call(g: Margins, h: Margins, keywords: Any, seed: Array, subsample: Array) -> Array:
-        arguments = (jax.random.key(seed), as_prediction(g), as_prediction(h))
-        found = call_with(sampler, arguments, {**keywords, "subsample": subsample})
-        return _shaped("row_sampler", found, (n_rows,), g.dtype)
-
-    return _row_part("row_sampler", call, rows, n_rows, n_outputs, np.uint32(0), rows.dtype.type(1))
+    def choose_step(
+        self, loss: BoundLoss, margins: Margins, fitted: PyTree, state: PyTree, hyper: Hyperparams
+    ) -> tuple[Step, PyTree]:
+        """Turn `fitted.values` into the round's step. Returns that and the next state."""
 
 
-def _as_sums(gradient: Array, curvature: Array, count: Array) -> Sums:
-    """From outputs first, as the trees hold them, to outputs last or absent."""
-    if len(gradient) == 1:
-        return Sums(gradient[0], curvature.reshape(count.shape), count)
-    return Sums(gradient.T, curvature.T, count)
+@runtime_checkable
+class Sampler(Protocol):
+    """Which rows a learner is fitted to."""
+
+    def draw(
+        self, key: Key, loss: BoundLoss, margins: Margins, quadratic: Quadratic, hyper: Hyperparams
+    ) -> RowCounts:
+        """Choose how many times each row counts: a mask, or weights of 0 or more."""
 
 
-def _per_output(penalty: Float[Array, " width"]) -> Array:
-    return penalty[0] if len(penalty) == 1 else penalty
+@runtime_checkable
+class Learner(Protocol):
+    """The kind of function that each round adds."""
+
+    def init(self, features: Features, margins: Margins) -> PyTree:
+        """Make the learner's state before the first round."""
+
+    def fit(
+        self,
+        key: Key,
+        features: Features,
+        loss: BoundLoss,
+        margins: Margins,
+        quadratic: Quadratic,
+        row_counts: RowCounts,
+        state: PyTree,
+        hyper: Hyperparams,
+    ) -> Fitted:
+        """Minimise the quadratic on the sampled rows."""
+
+    def record(self, state: PyTree, values: Values) -> PyTree:
+        """Bring the state up to date with the values that were added."""
+
+    def add_to(
+        self,
+        kernels: Kernels,
+        columns: FeatureColumns,
+        trees: Trees | None,
+        margins: ManyMargins,
+        values: Values,
+    ) -> ManyMargins:
+        """Move any rows by a round's values."""
 
 
-def _example_sums(width: int, is_full: bool, nodes: tuple[int, ...], dtype: Any) -> tuple[Any, ...]:
-    shapes = [(width, *nodes), ((width, width) if is_full else (width,)) + nodes, nodes]
-    return tuple(np.zeros(shape, dtype) for shape in shapes)
+class Dropout(NamedTuple):
+    """Which earlier rounds dart left out of a round, and how it then rescaled them."""
+
+    is_dropped: Bool[Array, " rounds"]
+    kept_share: Scalar  # of the dropped rounds
+    new_share: Scalar  # of the new round
 
 
-def freeze_criterion(criterion: Callable[..., Any], width: int, is_full: bool) -> Traced:
-    """A function of one candidate's two sides, each `(G, H, count)`, and of λ."""
+class Rescaling(NamedTuple):
+    """What a round did to the rounds before it. A model stores this, to do the same."""
 
-    def call(left: Any, right: Any, l2: Array) -> Array:
-        sides = (_as_sums(*left), _as_sums(*right))
-        found = call_with(criterion, sides, {"reg_lambda": _per_output(l2)})
-        return _shaped("split_criterion", found, (), np.float32)
-
-    side = _example_sums(width, is_full, (), np.float32)
-    return _frozen("split_criterion", call, side, side, np.zeros(width, np.float32))
+    momentum: Scalar  # the share of the last round's move that was repeated
+    dropout: Dropout | None = None
 
 
-def counts_rows(criterion: Traced) -> bool:
-    """Counting doubles the cost of histograms, so it is done only for a criterion that asks."""
-    return criterion.uses_argument(2) or criterion.uses_argument(5)
+class Start(NamedTuple):
+    """Where a round begins."""
+
+    whole_margins: Margins  # those of the whole model, at which the loss's parameters are trained
+    margins: Margins  # those at which the learner is fitted
+    rescaling: Rescaling
+    kept: PyTree = None  # anything that the combiner will need again in `add`
 
 
-@dataclasses.dataclass(frozen=True)
-class LeafSolver:
-    """A function of `(G, H, count)` for every node, λ, and keywords that describe the rows."""
+class Combined(NamedTuple):
+    """The model after a round."""
 
-    function: Traced
-    n_rows: int
-
-    def __call__(self, sums: Any, l2: Array, keywords: Mapping[str, Any], leaves: Array) -> Array:
-        return self.function(sums, l2, {**keywords, "leaf": leaves[: self.n_rows]})
+    margins: Margins
+    state: PyTree
+    step: Step  # as it was added; its `total_loss` must be None if that no longer holds
 
 
-def freeze_solver(
-    solver: Callable[..., Any],
-    rows: Rows,
-    n_rows: int,
-    n_outputs: int,
-    shape: tuple[int, int],
-    is_full: bool,
-) -> LeafSolver:
-    """`shape` is that of one tree's values: its width and its nodes."""
+class HeldOut(NamedTuple):
+    """The margins of an evaluation set, and under momentum how far the last round moved them."""
 
-    def call(sums: Any, l2: Array, keywords: Mapping[str, Any]) -> Array:
-        leaves = _as_sums(*sums)
-        found = call_with(solver, (leaves,), {**keywords, "reg_lambda": _per_output(l2)})
-        return _shaped("leaf_solver", found, leaves.gradient.shape, l2.dtype).T.reshape(shape)
+    margins: Margins
+    velocity: Margins | None
 
-    margins: Any = np.broadcast_to(rows.dtype.type(0), (n_outputs, n_rows))
-    keywords = row_keywords(rows, margins, np.int32(0), n_rows)
-    keywords |= {"leaf": np.zeros(n_rows, np.int32), "output": np.int32(0)}
-    sums = _example_sums(shape[0], is_full, shape[1:], rows.dtype)
-    l2 = np.zeros(shape[0], rows.dtype)
-    return LeafSolver(_frozen("leaf_solver", call, sums, l2, keywords), n_rows)
+
+class Round(NamedTuple):
+    """What one round added to the model.
+
+    Attributes:
+        trees: The trees, or None for a linear model.
+        values: Their leaf values after shrinkage, or the changes of the coefficients.
+        rescaling: What became of earlier rounds.
+        params: The loss's own parameters.
+        loss: The mean loss afterwards; NaN if a loss, derivative or leaf value was not finite.
+        info: What the update rule recorded.
+    """
+
+    trees: Trees | None
+    values: Values
+    rescaling: Rescaling
+    params: Float[Array, " params"]
+    loss: Scalar
+    info: Info
+
+
+Routes = Int32[Array, "trees nodes columns"]
+AddRound = Callable[[PyTree], PyTree]  # moves some rows' margins, or a pytree of them, by a round
+
+
+@runtime_checkable
+class Combiner(Protocol):
+    """How a round's step joins the model so far."""
+
+    @property
+    def moves_margins(self) -> bool:
+        """Whether a round can begin elsewhere than where the last one's step ended."""
+
+    def init(self, features: Features, margins: Margins, velocity: Margins | None) -> PyTree:
+        """Make the state before the first round. Under momentum there is a last move to repeat."""
+
+    def start(
+        self,
+        key: Key,
+        kernels: Kernels,
+        columns: FeatureColumns,
+        margins: Margins,
+        state: PyTree,
+        hyper: Hyperparams,
+    ) -> Start:
+        """Choose the margins at which this round is fitted."""
+
+    def add(self, start: Start, fitted: Fitted, step: Step, state: PyTree) -> Combined:
+        """Add the step to the training rows."""
+
+    def follow(
+        self,
+        kernels: Kernels,
+        columns: FeatureColumns,
+        held_out: HeldOut,
+        add_round: AddRound,
+        rescaling: Rescaling,
+        state: PyTree,
+    ) -> HeldOut:
+        """Do the same to an evaluation set. The state is as `add` left it."""

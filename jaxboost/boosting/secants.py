@@ -1,25 +1,24 @@
-"""Slopes and curvatures across an interval, for rough losses, whose derivatives are too local."""
+"""Slopes and curvatures across an interval, for losses whose derivatives are too local."""
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from jaxboost.boosting.problem import Margins, PerRow, Problem, map_first_axis, shifted
-from jaxboost.objectives.bound import VALUE_ONLY
+from jaxboost.boosting.compiler_hints import map_first_axis
+from jaxboost.boosting.loss import BoundLoss, PerOutput, PerRow, shifted
+from jaxboost.objectives.bound import VALUE_ONLY, Margins
 from jaxboost.objectives.expansion import Expansion
-
-PerOutput = Float[Array, " outputs"]
 
 _KINK_SHARE = 0.25  # of the slope of a kink's gentler side
 
 
 def slopes_across(
-    problem: Problem,
+    loss: BoundLoss,
     margins: Margins,
     terms: Expansion,
     width: PerOutput,
     has_stalled: Bool[Array, ""],
 ) -> tuple[Margins, Margins]:
-    """Each row's mean slope over an interval, which sees past narrow dips; and its steepness.
+    """Compute each row's mean slope over an interval, which sees past dips; and its steepness.
 
     The steepness is the size of that slope, until the fit has stalled. That happens when many rows
     sit on a kink: across a lopsided one the mean slope points uphill, and across an even one it
@@ -28,33 +27,33 @@ def slopes_across(
     """
     rounding = 16 * jnp.finfo(margins.dtype).eps
 
-    def one_output(arguments: tuple[Array, PerRow, Array]) -> tuple[PerRow, PerRow]:
-        output, slope, half = arguments
-        above = problem.expand(shifted(margins, output, half), VALUE_ONLY).value
-        below = problem.expand(shifted(margins, output, -half), VALUE_ONLY).value
-        secant = (above - below) / (2 * half)
+    def in_one_output(arguments: tuple[Array, PerRow, Array]) -> tuple[PerRow, PerRow]:
+        output, slope, half_width = arguments
+        above = loss.expand(shifted(margins, output, half_width), VALUE_ONLY).value
+        below = loss.expand(shifted(margins, output, -half_width), VALUE_ONLY).value
+        secant = (above - below) / (2 * half_width)
         is_usable = jnp.isfinite(secant) & jnp.isfinite(slope)
-        is_usable &= half > rounding * jnp.abs(margins[output])
+        is_usable &= half_width > rounding * jnp.abs(margins[output])
         is_resolved = jnp.abs(above - below) >= rounding * jnp.abs(above)
         slope = jnp.where(is_usable & is_resolved, secant, slope)
 
         lesser_rise = jnp.minimum(above, below) - terms.value
         is_on_kink = has_stalled & is_usable & (lesser_rise > rounding * jnp.abs(terms.value))
-        sides = jnp.where(is_on_kink, _KINK_SHARE * lesser_rise / half, 0)
+        sides = jnp.where(is_on_kink, _KINK_SHARE * lesser_rise / half_width, 0)
         return jnp.where(is_on_kink, 0, slope), jnp.maximum(jnp.abs(slope), sides)
 
-    return map_first_axis(one_output, (jnp.arange(len(margins)), terms.gradient, width / 2))
+    return map_first_axis(in_one_output, (jnp.arange(len(margins)), terms.gradient, width / 2))
 
 
 def curvatures_across(
-    problem: Problem, margins: Margins, gradient: Margins, width: PerOutput
+    loss: BoundLoss, margins: Margins, gradient: Margins, width: PerOutput
 ) -> Margins:
-    """Each row's mean curvature over an interval downhill, which `stop_gradient` cannot hide."""
+    """Compute each row's mean curvature over a step downhill, which `stop_gradient` cannot hide."""
 
-    def one_output(arguments: tuple[Array, PerRow, Array]) -> PerRow:
+    def in_one_output(arguments: tuple[Array, PerRow, Array]) -> PerRow:
         output, slope, length = arguments
         moved = shifted(margins, output, jnp.where(slope > 0, -length, length))
-        curvature = jnp.abs(problem.gradient(moved)[output] - slope) / length
+        curvature = jnp.abs(loss.gradient(moved)[output] - slope) / length
         return jnp.where(jnp.isfinite(curvature), curvature, 0)
 
-    return map_first_axis(one_output, (jnp.arange(len(margins)), gradient, width))
+    return map_first_axis(in_one_output, (jnp.arange(len(margins)), gradient, width))

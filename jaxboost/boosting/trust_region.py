@@ -1,307 +1,327 @@
-"""`update="auto"`: Newton steps kept safe by the true loss. `docs/updates.md` gives the reasons."""
+"""`update="auto"`: Newton steps that are kept safe by a radius and by the true loss.
 
+The principle is to floor each row's curvature at |g| / radius. A leaf's value -G / (H + λ) is then
+never longer than the radius, however flat or concave the loss. Each step is tried on the true loss,
+and the radius follows how much of it was kept, as in a trust-region method (Nocedal and Wright
+2006, chapter 4). `tests/reference_auto.py` has the same algorithm in plain NumPy.
+"""
+
+import abc
 import dataclasses
-from collections.abc import Callable
 
 import jax.numpy as jnp
-import numpy as np
-from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool
 
+from jaxboost.boosting.autodiff import safe_divide
+from jaxboost.boosting.backtracking import Standard, backtrack
 from jaxboost.boosting.domain import keep_inside, radius_inside
+from jaxboost.boosting.fitted import FittedTrees
+from jaxboost.boosting.hyperparams import Hyperparams
 from jaxboost.boosting.joint_leaves import solve_jointly
-from jaxboost.boosting.leaves import (
-    Proposal,
-    Values,
-    halve_harmful,
-    search_leaves,
-    search_round,
-)
-from jaxboost.boosting.params import Settings
-from jaxboost.boosting.problem import (
-    Curvature,
-    Margins,
-    Problem,
-    diagonal,
-    not_before,
-    with_diagonal,
-)
+from jaxboost.boosting.line_search import requested_search, search_leaves, search_round
+from jaxboost.boosting.loss import BoundLoss, Curvature, PerOutput, Scalar, diagonal, with_diagonal
+from jaxboost.boosting.parts import Info, Quadratic, Step, Values
+from jaxboost.boosting.penalty_unit import in_penalty_units, remeasured
 from jaxboost.boosting.secants import curvatures_across, slopes_across
 from jaxboost.boosting.subgradient import natural_step, past_stalls
-from jaxboost.boosting.survey import survey
-from jaxboost.boosting.tangents import bounded_loop, quotient
-from jaxboost.boosting.traits import find_traits
-from jaxboost.boosting.trust_memory import (
-    AGE,
-    EMPHASIS,
-    HAS_EDGE,
-    HAS_OWN_GRADIENT,
-    HAS_STALLED,
-    IS_ROUGH,
-    LOSS,
-    N_FIELDS,
-    RADIUS,
-    REACH,
-    UNIT,
-    updated,
-)
-from jaxboost.boosting.updates import Memory, Outcome, Target, searched, xgboost_penalties
+from jaxboost.boosting.survey import first_state
+from jaxboost.boosting.trust_state import Auto, Traits, TrustState
+from jaxboost.objectives.bound import Margins
 
-PerOutput = Float[Array, " outputs"]
-# Gives the safe gradient and curvature, for a pass over the rows that follows its argument.
-Terms = Callable[[Array], tuple[Margins, Curvature]]
-
-# These four were tuned on `experiments.gauntlet`.
-_CAUTION = 30.0  # brings the penalty unit of log loss to 1 or a little more; XGBoost's is 1
-_ROUGH_UNIT_ROWS = 4.0
-_ROUGH_BOLDNESS = 1.5  # a rough loss's radius settles where the search shortens steps this much
-_MAX_UNIT_SHARE = 1 / 16  # of all curvature, so that a few steep rows cannot forbid every split
-
-_EDGE_REACH = 0.7  # in typical steps; tuned on `experiments.generated`
-_ROWS_PER_CATEGORY = 4.0
-_MAX_AGE = 0.45
-_MEASURED_ROWS = 1 << 20
-_LEAST_RELATIVE_GAIN = 1e-6
-_SEARCH_TRIALS = 3
-_HELD_BACK = 0.25  # of the other leaves' stretch; below this, leaves on kinks are left out of it
 _KINK_STRETCH = 1 / 32  # a searched step that comes out this short was refused at any length
-_REFUSED_STRETCH = 0.3  # steps were halved more than once
-_LEAST_RADIUS = 1e-9  # as a share of the reach
+# The radius must neither underflow, from where it could not grow back, nor overflow.
+_MIN_RADIUS_SHARE = 1e-9
+_MAX_RADIUS = 1e30
+_TOLERATED_CURVATURE = 2.0  # how far a smooth loss may exceed its model in another library's step
 
 
 @dataclasses.dataclass(frozen=True)
-class TrustRegion:
-    """No row's curvature is less than |g| / radius, so no leaf steps further than the radius.
+class TrustRegion(abc.ABC):
+    """What the rules for smooth and nonsmooth losses share.
 
     Attributes:
-        is_rough: Whether the Hessian says little about a useful step, as at a kink.
-        has_edge: Whether the loss's domain ends near the margins.
-        has_own_gradient: Whether the loss's value does not fall where its gradient says it will.
+        auto: The tuned constants.
+        traits: What is known of the loss.
+        line_search: The parameter of that name.
+        knows_loss_before: Whether a round begins at the loss with which the last one ended.
     """
 
-    line_search: str | None
-    is_rough: bool = False
-    has_edge: bool = False
-    has_own_gradient: bool = False
-    checks_steps: bool = True
+    auto: Auto
+    traits: Traits
+    line_search: str | None = None
+    knows_loss_before: bool = True
 
-    def init(self, problem: Problem, margins: Margins) -> Memory:
-        radius, reach, is_rough = survey(problem, margins)
-        fields: dict[int, ArrayLike] = {
-            RADIUS: radius,
-            REACH: reach,
-            IS_ROUGH: is_rough,
-            AGE: jnp.inf,
-            LOSS: -jnp.inf,
-            HAS_EDGE: self.has_edge,
-            HAS_OWN_GRADIENT: self.has_own_gradient,
-        }
-        return updated(jnp.zeros((len(margins), N_FIELDS), margins.dtype), fields)
+    def init(self, loss: BoundLoss, margins: Margins) -> TrustState:
+        state, _ = first_state(loss, margins, self.traits.is_nonsmooth)
+        return state
 
-    def explored(self, memory: np.ndarray, problem: Problem, margins: np.ndarray) -> np.ndarray:
-        traits = find_traits(problem, margins, memory[:, REACH])
-        memory = memory.copy()
-        memory[:, HAS_EDGE] = traits.has_edge
-        memory[:, HAS_OWN_GRADIENT] = traits.has_own_gradient
-        return memory
+    def approximate(
+        self, loss: BoundLoss, margins: Margins, state: TrustState, hyper: Hyperparams
+    ) -> tuple[Quadratic, TrustState]:
+        quadratic = self.safe_quadratic(loss, margins, state)
+        state = remeasured(self.auto, self.traits, loss, quadratic, state)
+        penalties = in_penalty_units(self.auto, loss, state, hyper)
+        return quadratic._replace(penalties=penalties), state
 
-    def can_use(self, memory: np.ndarray) -> bool:
-        return memory.shape[1] == N_FIELDS
+    def choose_step(
+        self,
+        loss: BoundLoss,
+        margins: Margins,
+        fitted: FittedTrees,
+        state: TrustState,
+        hyper: Hyperparams,
+    ) -> tuple[Step, TrustState]:
+        rate = hyper.learning_rate
+        values = rate * fitted.constrained(self._searched_values(loss, margins, fitted, state))
+        if self.traits.has_edge and fitted.projection is None:
+            values = keep_inside(loss, margins, fitted, values)
 
-    def specialised(self, memory: np.ndarray) -> "TrustRegion":
-        return dataclasses.replace(
-            self,
-            is_rough=bool(memory[0, IS_ROUGH]),
-            has_edge=bool(memory[0, HAS_EDGE]),
-            has_own_gradient=bool(memory[0, HAS_OWN_GRADIENT]),
+        is_checked = self.auto.backtracks and not self.traits.has_own_gradient
+        tolerance: Scalar | float = 0.0 if is_checked else jnp.inf
+        if not loss.is_separable:
+            natural = natural_step(loss, margins)
+            tolerance += state.has_stalled * natural.stake
+        standard = Standard(
+            loss_before=state.last_loss if self.knows_loss_before else -jnp.inf,
+            # An exact Newton step, shrunk by the rate, gains 1 - rate / 2 of what it promises.
+            sufficient_share=jnp.maximum(0.75 - rate, 0.25),
+            tolerance=tolerance,
         )
+        checked = backtrack(loss, margins, fitted, values, standard)
 
-    def quadratic(
-        self, problem: Problem, margins: Margins, memory: Memory
-    ) -> tuple[Margins, Curvature]:
-        """Each row's gradient and curvature, made safe."""
-        terms, radius = problem.expand(margins), memory[:, RADIUS]
-        g, steepness = terms.gradient, jnp.abs(terms.gradient)
-        # An infinite Hessian, as of |r|**1.5 at 0, says nothing about a step of any length.
-        h = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
-        has_stalled = memory[0, HAS_STALLED] > 0
-        if not problem.is_separable:
-            h = jnp.where(has_stalled | (not self.is_rough), h, 0)
-            # A maximum gives most rows no gradient. Without curvature, they could form no leaf.
-            mean = problem.total(problem.weighted(steepness))[0] / problem.rows.total_weight
-            is_idle = (steepness == 0) & (has_stalled | self.is_rough)
-            steepness = jnp.where(is_idle, mean[:, None], steepness)
-        elif self.is_rough and self.has_own_gradient:
-            # The survey took the radius from the loss's values, which here mean nothing.
-            radius = jnp.maximum(radius, memory[:, REACH] / 4)
-            h = with_diagonal(jnp.zeros_like(h), curvatures_across(problem, margins, g, radius))
-        elif self.is_rough:
-            h = jnp.zeros_like(h)
-            g, steepness = slopes_across(problem, margins, terms, radius, has_stalled)
+        stretch = self._stretch(loss, fitted, checked.values, rate, state)
+        next_state = self.adapt(self._after_refusals(loss, fitted, stretch, state), stretch, hyper)
+        next_state = next_state._replace(last_loss=checked.total_loss)
+        if not loss.is_separable:
+            next_state = past_stalls(state, next_state, natural)
+
+        info = {**self.info(state), "stretch": stretch, "halvings": checked.n_halvings}
+        if not (is_checked and loss.is_separable):
+            is_unchecked = state.has_stalled & (not loss.is_separable) | (not is_checked)
+            info["unchecked"] = is_unchecked.astype(rate.dtype)
+        return Step(checked.values, info, checked.total_loss), next_state
+
+    def info(self, state: TrustState) -> Info:
+        return {"radius": state.radius, "penalty_unit": state.penalty_unit}
+
+    def safe_quadratic(self, loss: BoundLoss, margins: Margins, state: TrustState) -> Quadratic:
+        """Compute each row's gradient, and its curvature with the floor |g| / radius."""
+        if loss.is_separable:
+            return self._separable_quadratic(loss, margins, state)
+        terms = loss.expand(margins)
+        trusts_hessian = state.has_stalled | (not self.traits.is_nonsmooth)
+        curvature = jnp.where(trusts_hessian, _finite(terms.curvature), 0)
+        # A maximum gives most rows no gradient. Without curvature, they could form no leaf.
+        steepness = jnp.abs(terms.gradient)
+        mean_steepness = loss.sum(loss.weighted(steepness)) / loss.rows.total_weight
+        is_idle = (steepness == 0) & (state.has_stalled | self.traits.is_nonsmooth)
+        steepness = jnp.where(is_idle, mean_steepness[:, None], steepness)
+        return self._floored(loss, margins, terms.gradient, curvature, steepness, state.radius)
+
+    def _floored(
+        self,
+        loss: BoundLoss,
+        margins: Margins,
+        gradient: Margins,
+        curvature: Curvature,
+        steepness: Margins,
+        radius: PerOutput,
+    ) -> Quadratic:
         row_radius = radius[:, None]
-        if self.has_edge:
-            row_radius = radius_inside(problem, margins, g, radius)
-        return g, with_diagonal(h, jnp.maximum(diagonal(h), steepness * (1 / row_radius)))
+        if self.traits.has_edge:
+            row_radius = radius_inside(loss, margins, gradient, radius)
+        floored = jnp.maximum(diagonal(curvature), steepness * (1 / row_radius))
+        return Quadratic(gradient, with_diagonal(curvature, floored))
 
-    def scales(
-        self, problem: Problem, memory: Memory, terms: Terms, stride: int = 1
-    ) -> tuple[PerOutput, PerOutput]:
-        """The penalty unit, and the emphasis that gives outputs an equal say in a shared tree.
+    def _searched_values(
+        self, loss: BoundLoss, margins: Margins, fitted: FittedTrees, state: TrustState
+    ) -> Values:
+        if not loss.is_separable:
+            joint = solve_jointly(loss, margins, fitted, state.radius, self.auto.max_products)
+            fitted = fitted.with_values(joint)
+        if self.traits.has_own_gradient:
+            return fitted.values
+        if self.line_search:
+            values = requested_search(loss, margins, fitted, self.line_search)
+        else:
+            values = self._default_search(loss, margins, fitted)
+        if loss.is_separable:
+            return values
+        return jnp.where(state.has_stalled, fitted.values, values)
 
-        The unit is the curvature of a typical row, plus a prior that steps are well within the
-        reach. The problem holds every `stride`th row.
+    def adapt(
+        self, state: TrustState, stretch: PerOutput | Scalar, hyper: Hyperparams
+    ) -> TrustState:
+        """Change the radius after a round that took this multiple of the steps it was offered."""
+        radius = self._bounded(self._radius_after(state, stretch), state)
+        # A penalty unit that was measured at another radius is out of date.
+        drift = jnp.abs(jnp.log(radius / state.radius)).max()
+        return state._replace(radius=radius, age=state.age + hyper.learning_rate + drift)
+
+    def adapt_to_curvature(self, state: TrustState, ratio: PerOutput) -> TrustState:
+        """Change the radius after a step that another library chose, and that was never checked.
+
+        `ratio` is the curvature that was modelled along that step, over the curvature found.
         """
-        (g, curvature), rows = terms(memory), problem.rows
-        mass, total = problem.total(
-            problem.weighted(jnp.abs(g)), problem.weighted(diagonal(curvature))
-        )
-        g, curvature = terms(mass)
-        size, own = jnp.abs(g), diagonal(curvature)
-        steps, squares = quotient(size, own, 0), size * (size * (1 / total)[:, None])
-        total_step, dispersion = problem.total(problem.weighted(steps), problem.weighted(squares))
-        typical = mass / total_step
-        reach = memory[:, REACH]
-        if self.has_edge:
-            # An edge limits a typical step as a short reach would.
-            reach = jnp.fmin(reach, _EDGE_REACH * mass / total)
-        if self.is_rough and not self.has_edge:
-            typical *= _ROUGH_UNIT_ROWS
-        else:
-            typical += _CAUTION * dispersion * (1 / reach) ** 2
-        ceiling = stride * total * jnp.maximum(rows.row_weight / rows.total_weight, _MAX_UNIT_SHARE)
-        at_stake = mass * (mass / total)
-        emphasis = jnp.where(at_stake > 0, jnp.nanmean(at_stake) / at_stake, 1)
-        return jnp.fmin(rows.row_weight * typical, ceiling), emphasis
+        radius = self._radius_from_curvature(state, ratio)
+        return state._replace(radius=self._bounded(radius, state))
 
-    def _measure(
-        self, context: tuple[Problem, Margins, tuple[Margins, Curvature]], memory: Memory
-    ) -> Memory:
-        problem, margins, quadratic = context
-        n_rows = margins.shape[1] if problem.rows.shard is None else problem.rows.shard.n_padded
-        stride = 1 + n_rows // _MEASURED_ROWS if problem.is_separable else 1
-        sample, kept = problem._replace(rows=not_before(memory, problem.rows)).every(stride)
+    @staticmethod
+    def _bounded(radius: PerOutput, state: TrustState) -> PerOutput:
+        return jnp.clip(radius, _MIN_RADIUS_SHARE * jnp.minimum(state.max_radius, 1), _MAX_RADIUS)
 
-        def terms(after: Array) -> tuple[Margins, Curvature]:
-            # What one fused pass can compute is better computed again than kept in memory.
-            if len(margins) == 1 and problem.is_separable and not (self.is_rough or self.has_edge):
-                own = not_before(after, margins)[:, kept]
-                return self.quadratic(sample, own, memory)
-            g, curvature = not_before(after, quadratic)
-            return g[..., kept], curvature[..., kept]
+    @abc.abstractmethod
+    def _separable_quadratic(
+        self, loss: BoundLoss, margins: Margins, state: TrustState
+    ) -> Quadratic:
+        """Compute `safe_quadratic` where each row has a loss of its own."""
 
-        unit, emphasis = self.scales(sample, memory, terms, stride)
-        return updated(memory, {UNIT: unit, EMPHASIS: emphasis, AGE: 0})
+    @abc.abstractmethod
+    def _default_search(self, loss: BoundLoss, margins: Margins, fitted: FittedTrees) -> Values:
+        """Find the leaves' values if no line search was asked for."""
 
-    def target(
-        self, problem: Problem, settings: Settings, memory: Memory, margins: Margins, round_: Array
-    ) -> Target:
-        radius = memory[:, RADIUS]
-        quadratic = self.quadratic(problem, margins, memory)
-        # This loop runs once or not at all. In a conditional, XLA would use only one core.
-        memory = bounded_loop(
-            lambda own: own[0, AGE] > _MAX_AGE,
-            self._measure,
-            (problem, margins, quadratic),
-            memory,
-            1,
-        )
-        plain, unit = xgboost_penalties(settings, len(margins)), memory[:, UNIT]
-        # Where rows are plenty, a category needs a few before its own mean is believed.
-        n_rows = problem.rows.total_weight / problem.rows.row_weight
-        caution = jnp.clip(n_rows / 1000, 1, _ROWS_PER_CATEGORY)
-        penalties = plain._replace(
-            l2=plain.l2 * unit,
-            min_curvature=plain.min_curvature * unit * (1 - 1e-4),  # one typical row is enough
-            min_ranked=plain.min_ranked * unit * (1 - 1e-4) * caution,
-            emphasis=memory[:, EMPHASIS],
-            min_gain=jnp.full_like(unit, settings.gamma),
-            min_relative_gain=jnp.full_like(unit, _LEAST_RELATIVE_GAIN),
-        )
-        return Target(*quadratic, None, penalties, memory, {"radius": radius, "penalty_unit": unit})
+    @abc.abstractmethod
+    def _stretch(
+        self, loss: BoundLoss, fitted: FittedTrees, values: Values, rate: Scalar, state: TrustState
+    ) -> PerOutput:
+        """Measure the steps that were taken, as a multiple of those that were proposed."""
 
-    def _steps(self, proposal: Proposal, memory: Memory) -> Values:
-        if not proposal.problem.is_separable:
-            proposal = proposal._replace(steps=solve_jointly(proposal, memory[:, RADIUS]))
-        if self.has_own_gradient:
-            return proposal.steps
-        if self.line_search or not self.is_rough:
-            steps = searched(proposal, self.line_search)
-        elif proposal.problem.is_separable:
-            steps = search_leaves(proposal, True, _SEARCH_TRIALS)
-        else:
-            steps = search_round(proposal, _SEARCH_TRIALS)
-        if proposal.problem.is_separable:
-            return steps
-        return jnp.where(memory[0, HAS_STALLED] > 0, proposal.steps, steps)
+    @abc.abstractmethod
+    def _after_refusals(
+        self, loss: BoundLoss, fitted: FittedTrees, stretch: PerOutput, state: TrustState
+    ) -> TrustState:
+        """React to steps that were all but refused."""
 
-    def settle(self, proposal: Proposal, settings: Settings, memory: Memory) -> Outcome:
-        problem, rate = proposal.problem, settings.learning_rate
-        values = rate * proposal.constrained(self._steps(proposal, memory))
-        if self.has_edge and proposal.monotony is None:
-            values = keep_inside(proposal, values)
-        tolerance: Array | float = jnp.inf if self.has_own_gradient else 0.0
-        if not problem.is_separable:
-            natural = natural_step(problem, proposal.margins)
-            tolerance = memory[0, HAS_STALLED] * natural.stake
-        before = -jnp.inf if proposal.has_drifted else memory[0, LOSS]
-        enough = jnp.maximum(0.75 - rate, 0.25)
-        verified = halve_harmful(proposal, values, before, enough, tolerance)
+    @abc.abstractmethod
+    def _radius_after(self, state: TrustState, stretch: PerOutput | Scalar) -> PerOutput:
+        """Choose the radius for `adapt`."""
 
-        stretch = self._stretch(proposal, verified.values, rate, memory)
-        remembered = self.remember(self._within_steps(memory, proposal, stretch), stretch, settings)
-        remembered = updated(remembered, {LOSS: verified.total_loss})
-        notes = {"stretch": stretch, "halvings": verified.halvings}
-        if self.has_own_gradient or not problem.is_separable:
-            notes["unchecked"] = memory[0, HAS_OWN_GRADIENT] + memory[0, HAS_STALLED]
-        if not problem.is_separable:
-            remembered = past_stalls(memory, remembered, natural)
-        elif self.is_rough and not self.has_own_gradient:
-            has_stalled = (memory[0, HAS_STALLED] > 0) | (stretch.max() < _KINK_STRETCH)
-            remembered = updated(remembered, {HAS_STALLED: has_stalled})
-        return Outcome(verified.values, verified.total_loss, remembered, notes)
+    @abc.abstractmethod
+    def _radius_from_curvature(self, state: TrustState, ratio: PerOutput) -> PerOutput:
+        """Choose the radius for `adapt_to_curvature`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SmoothTrustRegion(TrustRegion):
+    """Newton's steps, with the curvature max(h, |g| / radius)."""
+
+    def _separable_quadratic(
+        self, loss: BoundLoss, margins: Margins, state: TrustState
+    ) -> Quadratic:
+        terms = loss.expand(margins)
+        g = terms.gradient
+        return self._floored(loss, margins, g, _finite(terms.curvature), jnp.abs(g), state.radius)
+
+    def _default_search(self, loss: BoundLoss, margins: Margins, fitted: FittedTrees) -> Values:
+        return fitted.values
 
     def _stretch(
-        self, proposal: Proposal, values: Values, rate: Array, memory: Memory
+        self, loss: BoundLoss, fitted: FittedTrees, values: Values, rate: Scalar, state: TrustState
     ) -> PerOutput:
-        """The steps that were taken, as a multiple of those proposed, weighted by their gains."""
-        taken = jnp.abs(proposal.gradients * values)
-        proposed = jnp.abs(proposal.gradients * (rate * proposal.steps))
+        taken, proposed = _promises(fitted, values, rate)
+        return _share_taken(loss, taken, proposed, True, _stretch_of_no_step(state))
 
-        def stretch_among(is_counted: Array | bool, otherwise: Array | float) -> PerOutput:
-            sums = proposal.problem.total_of_nodes(taken * is_counted, proposed * is_counted)
-            return quotient(sums[0], sums[1], otherwise)
+    def _after_refusals(
+        self, loss: BoundLoss, fitted: FittedTrees, stretch: PerOutput, state: TrustState
+    ) -> TrustState:
+        # The radius may be far beyond the refused steps, and halving it would then change nothing.
+        longest = jnp.abs(fitted.values).max(axis=1)
+        is_refused = (stretch < self.auto.refused_stretch) & (longest > 0)
+        radius = jnp.minimum(state.radius, jnp.where(is_refused, longest, jnp.inf))
+        return state._replace(radius=radius)
 
-        # After a stall, rows near a kink propose no step until the radius is less than that gap.
-        stretch = stretch_among(True, 1 - memory[0, HAS_STALLED])
-        if not self.is_rough:
-            return stretch
+    def _radius_after(self, state: TrustState, stretch: PerOutput | Scalar) -> PerOutput:
+        return jnp.minimum(state.radius * jnp.clip(1.5 * stretch, 0.5, 1.5), state.max_radius)
+
+    def _radius_from_curvature(self, state: TrustState, ratio: PerOutput) -> PerOutput:
+        return self._radius_after(state, jnp.minimum(_TOLERATED_CURVATURE * ratio, 1))
+
+
+@dataclasses.dataclass(frozen=True)
+class NonsmoothTrustRegion(TrustRegion):
+    """Steps along secant slopes, with the curvature |g| / radius, and a search in each leaf."""
+
+    def _separable_quadratic(
+        self, loss: BoundLoss, margins: Margins, state: TrustState
+    ) -> Quadratic:
+        terms = loss.expand(margins)
+        g, radius = terms.gradient, state.radius
+        steepness = jnp.abs(g)
+        curvature = jnp.zeros_like(terms.curvature)
+        if self.traits.has_own_gradient:
+            # The survey took the radius from the loss's values, which here mean nothing.
+            radius = jnp.maximum(radius, state.max_radius / 4)
+            curvature = with_diagonal(curvature, curvatures_across(loss, margins, g, radius))
+        elif self.auto.uses_secants:
+            g, steepness = slopes_across(loss, margins, terms, radius, state.has_stalled)
+        return self._floored(loss, margins, g, curvature, steepness, radius)
+
+    def _default_search(self, loss: BoundLoss, margins: Margins, fitted: FittedTrees) -> Values:
+        n_trials = self.auto.search_trials
+        if loss.is_separable:
+            return search_leaves(loss, margins, fitted, n_trials, is_penalised=True)
+        return search_round(loss, margins, fitted, n_trials)
+
+    def _stretch(
+        self, loss: BoundLoss, fitted: FittedTrees, values: Values, rate: Scalar, state: TrustState
+    ) -> PerOutput:
+        taken, proposed = _promises(fitted, values, rate)
+        of_all = _share_taken(loss, taken, proposed, True, _stretch_of_no_step(state))
         # A leaf on a kink refuses a step of any length, which is no reason to hold the others back.
-        of_free = stretch_among(taken > _KINK_STRETCH * proposed, 0)
-        return jnp.where(stretch < _HELD_BACK * of_free, of_free, stretch)
+        of_free = _share_taken(loss, taken, proposed, taken > _KINK_STRETCH * proposed, 0)
+        return jnp.where(of_all < self.auto.held_back_share * of_free, of_free, of_all)
 
-    def _within_steps(self, memory: Memory, proposal: Proposal, stretch: PerOutput) -> Memory:
-        """Bring the radius down to steps that were refused, from wherever far beyond them it is."""
-        if self.is_rough:
-            return memory
-        longest = jnp.abs(proposal.steps).max(axis=1)
-        is_refused = (stretch < _REFUSED_STRETCH) & (longest > 0)
-        radius = jnp.minimum(memory[:, RADIUS], jnp.where(is_refused, longest, jnp.inf))
-        return updated(memory, {RADIUS: radius})
+    def _after_refusals(
+        self, loss: BoundLoss, fitted: FittedTrees, stretch: PerOutput, state: TrustState
+    ) -> TrustState:
+        if self.traits.has_own_gradient or not loss.is_separable:
+            return state
+        return state._replace(has_stalled=state.has_stalled | (stretch.max() < _KINK_STRETCH))
 
-    def remember(self, memory: Memory, stretch: Array, settings: Settings) -> Memory:
-        is_searched = self.is_rough and not self.has_own_gradient
-        radius = self.next_radius(memory, stretch * (_ROUGH_BOLDNESS if is_searched else 1))
-        # Scales that were measured at another radius are out of date.
-        drift = jnp.abs(jnp.log(radius / memory[:, RADIUS])).max()
-        return updated(
-            memory, {RADIUS: radius, AGE: memory[:, AGE] + settings.learning_rate + drift}
-        )
+    def _radius_after(self, state: TrustState, stretch: PerOutput | Scalar) -> PerOutput:
+        is_searched = not self.traits.has_own_gradient and self.auto.search_trials > 0
+        return self._scaled_radius(state, stretch * (self.auto.boldness if is_searched else 1))
 
-    def next_radius(self, memory: Memory, stretch: PerOutput) -> PerOutput:
-        """`stretch` is how much longer the steps should have been."""
-        radius, reach = memory[:, RADIUS], memory[:, REACH]
-        if self.is_rough:
-            radius = radius * jnp.sqrt(jnp.clip(stretch, 0.25, 4))
-        else:
-            radius = jnp.minimum(radius * jnp.clip(1.5 * stretch, 0.5, 1.5), reach)
-        return jnp.clip(radius, _LEAST_RADIUS * jnp.minimum(reach, 1), 1e30)
+    def _radius_from_curvature(self, state: TrustState, ratio: PerOutput) -> PerOutput:
+        return self._scaled_radius(state, jnp.sqrt(ratio))
+
+    @staticmethod
+    def _scaled_radius(state: TrustState, factor: PerOutput | Scalar) -> PerOutput:
+        # Half of the way, since one round's evidence is noisy.
+        return state.radius * jnp.sqrt(jnp.clip(factor, 0.25, 4))
+
+
+def trust_region(
+    auto: Auto, traits: Traits, line_search: str | None = None, knows_loss_before: bool = True
+) -> TrustRegion:
+    """Choose the rule that suits a loss."""
+    kind = NonsmoothTrustRegion if traits.is_nonsmooth else SmoothTrustRegion
+    return kind(auto, traits, line_search, knows_loss_before)
+
+
+def _finite(curvature: Curvature) -> Curvature:
+    """Drop an infinite Hessian, as of |r|**1.5 at 0, which says nothing about any step."""
+    return jnp.where(jnp.isfinite(curvature), curvature, 0)
+
+
+def _promises(fitted: FittedTrees, values: Values, rate: Scalar) -> tuple[Values, Values]:
+    """Compute each leaf's first-order gain, from the step it took and from the one proposed."""
+    taken = jnp.abs(fitted.gradient_sums * values)
+    proposed = jnp.abs(fitted.gradient_sums * (rate * fitted.values))
+    return taken, proposed
+
+
+def _share_taken(
+    loss: BoundLoss,
+    taken: Values,
+    proposed: Values,
+    is_counted: Bool[Array, "outputs nodes"] | bool,
+    otherwise: Scalar | float,
+) -> PerOutput:
+    total_taken, total_proposed = loss.sums_of_nodes(taken * is_counted, proposed * is_counted)
+    return safe_divide(total_taken, total_proposed, otherwise)
+
+
+def _stretch_of_no_step(state: TrustState) -> Scalar:
+    """Give 0 after a stall, when rows near a kink propose nothing until the radius has shrunk."""
+    return 1 - state.has_stalled.astype(state.age.dtype)

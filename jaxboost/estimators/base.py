@@ -10,23 +10,23 @@ from jaxtyping import Float, Int32
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 
-from jaxboost.boosting.conventions import is_maximized
-from jaxboost.boosting.inputs import (
-    DATASET_OPTIONS,
-    EvaluationRows,
-    as_evaluation_rows,
-    by_name,
-    training_set,
-)
-from jaxboost.boosting.metrics import Metric
-from jaxboost.boosting.params import Params
-from jaxboost.boosting.train import train
 from jaxboost.data.dataset import Dataset
 from jaxboost.estimators.row_data import RowData, row_columns, separated
 from jaxboost.model.model import Model, Rounds
 from jaxboost.native.team import limit_threads
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, suggestion
 from jaxboost.studies.folds import hold_out, strata_of
+from jaxboost.training.inputs import (
+    DATASET_OPTIONS,
+    EvaluationRows,
+    as_evaluation_rows,
+    by_name,
+    training_set,
+)
+from jaxboost.training.metrics.conventions import is_maximized
+from jaxboost.training.metrics.metric import Metric
+from jaxboost.training.params import Params
+from jaxboost.training.train import train
 
 EvaluationSets = dict[str, EvaluationRows | Dataset]
 

@@ -13,7 +13,6 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.validation import check_is_fitted
 
 from jaxboost import objectives
-from jaxboost.boosting.inputs import EvaluationRows
 from jaxboost.data import arrays
 from jaxboost.data.dataset import Dataset
 from jaxboost.estimators.base import Booster
@@ -23,6 +22,7 @@ from jaxboost.estimators.suitability import require_class_scores
 from jaxboost.model.model import Rounds
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
 from jaxboost.objectives.objective import Objective
+from jaxboost.training.inputs import EvaluationRows
 
 ByClass = Float[np.ndarray, "rows classes"]
 

@@ -9,31 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from jaxboost.boosting.inputs import TRAIN
-from jaxboost.boosting.job import checked_params, make_job, objective_for
-from jaxboost.boosting.method import Method
-from jaxboost.boosting.metrics import LOSS
-from jaxboost.boosting.origin import addition, bare_contents
-from jaxboost.boosting.position import Position
-from jaxboost.boosting.setup import bind
-from jaxboost.boosting.step import Round
+from jaxboost.boosting.combiners import apply_momentum
+from jaxboost.boosting.fitted import add_trees
+from jaxboost.boosting.parts import HeldOut, Rescaling, Round, Trees
+from jaxboost.boosting.records import pytree, static
 from jaxboost.data.binning import bin_columns
 from jaxboost.data.bins import Columns, padded_size
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.on_device import DeviceCuts, bin_on_device
 from jaxboost.data.tables import read_like
 from jaxboost.data.unseen import WidenedColumns
-from jaxboost.functional.task import as_margins, static
+from jaxboost.functional.task import as_margins
 from jaxboost.model.contents import extended
 from jaxboost.model.model import Model
 from jaxboost.objectives.expansion import as_prediction
+from jaxboost.training.algorithm import Layout
+from jaxboost.training.inputs import TRAIN
+from jaxboost.training.job import checked_params, make_job, objective_for
+from jaxboost.training.metrics.metric import LOSS
+from jaxboost.training.origin import addition, bare_contents
+from jaxboost.training.prepare import bind
+from jaxboost.trees.kernels.layout import Kernels
 from jaxboost.trees.structure import Structure
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
+@pytree
 class Ensemble:
     """What `fit` makes. Predictions are linear in `intercept` and `values`."""
 
@@ -45,7 +47,8 @@ class Ensemble:
     params: Float[Array, "rounds_and_start params"]
     losses: Float[Array, " rounds"]  # the mean over the training rows, after each round
     cuts: DeviceCuts | None
-    method: Method = static()
+    kernels: Kernels = static()
+    layout: Layout = static()
     needs_base_margin: bool = static()
 
     def __repr__(self) -> str:
@@ -55,8 +58,7 @@ class Ensemble:
         return dataclasses.replace(self, **fields)
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
+@pytree
 class Binned:
     """Features that `binned` has made ready for `predict`."""
 
@@ -83,7 +85,7 @@ def _binned(ensemble: Ensemble, X: Any) -> Binned:
 def predict(
     ensemble: Ensemble, X: ArrayLike | Binned, *, base_margin: ArrayLike | None = None
 ) -> Float[Array, "rows *outputs"]:
-    """The margins of an array of numbers, or of any table that has been through `binned`."""
+    """Compute the margins of an array of numbers, or of any table that has been through `binned`."""
     if ensemble.needs_base_margin and base_margin is None:
         raise ValueError("the ensemble was fitted with a base_margin, so it needs one here too")
     return _margins(ensemble, _binned(ensemble, X), base_margin)
@@ -91,7 +93,7 @@ def predict(
 
 @jax.jit
 def _margins(ensemble: Ensemble, X: Binned, base_margin: Any) -> Float[Array, "rows *outputs"]:
-    intercept, kernels = ensemble.intercept, ensemble.method.kernels
+    intercept = ensemble.intercept
     zeros = jnp.zeros((len(intercept), X.columns.n_rows), intercept.dtype)
     margins = zeros + intercept[:, None]
     if base_margin is not None:
@@ -99,28 +101,38 @@ def _margins(ensemble: Ensemble, X: Binned, base_margin: Any) -> Float[Array, "r
         margins += offset.astype(zeros.dtype)
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def add_round(position: Position, own: Any) -> tuple[Position, None]:
-        momentum, values, routes = own
-        return position.coasted(momentum).through(kernels, X.columns, routes, values), None
+    def add_round(rows: HeldOut, added: PyTree) -> tuple[HeldOut, None]:
+        momentum, values, routes = added
+        if rows.velocity is not None:
+            rows = apply_momentum(rows.margins, rows.velocity, momentum)
+        return add_trees(ensemble.kernels, X.columns, routes, rows, values), None
 
-    start = Position(margins, None if ensemble.momentum is None else zeros)
+    first = HeldOut(margins, None if ensemble.momentum is None else zeros)
     rounds = (ensemble.momentum, ensemble.values, ensemble.trees.routes)
-    return as_prediction(lax.scan(add_round, start, rounds)[0].margins[:, : X.n_rows])
+    last, _ = lax.scan(add_round, first, rounds)
+    return as_prediction(last.margins[:, : X.n_rows])
 
 
 def to_model(ensemble: Ensemble, objective: Any, training: Dataset) -> Model:
-    """An ordinary `Model`, given the objective and the data that the task was prepared from."""
-    found = jax.device_get(ensemble)
-    if not (np.isfinite(found.values).all() and np.isfinite(found.intercept).all()):
+    """Make an ordinary `Model`, given the objective and data that the task was prepared from."""
+    on_host = jax.device_get(ensemble)
+    if not (np.isfinite(on_host.values).all() and np.isfinite(on_host.intercept).all()):
         raise FloatingPointError("the fit diverged; train would say where and why")
-    options = {"n_outputs": len(found.intercept)}
+    options = {"n_outputs": len(on_host.intercept)}
     job = make_job(objective_for(objective, options, training), checked_params({}), training)
-    rows = bind(job._replace(dtype=found.intercept.dtype), [training])[1][0]
-    first = bare_contents(job.objective, training, rows, found.intercept, found.method)
-    momentum = np.zeros_like(found.losses) if found.momentum is None else found.momentum
-    made = Round(
-        found.trees, found.covers, found.values, momentum, None, found.params[1:], found.losses, {}
+    (loss,) = bind(job._replace(dtype=on_host.intercept.dtype), [training])
+    first = bare_contents(job.objective, training, loss.rows, on_host.intercept, on_host.layout)
+    momentum: PyTree = (
+        np.zeros_like(on_host.losses) if on_host.momentum is None else on_host.momentum
     )
-    history = {TRAIN: {LOSS: found.losses.astype(float)}}
-    contents = extended(first, [addition(made, history, first, training.cuts, False, 0)])
-    return Model(contents._replace(needs_base_margin=found.needs_base_margin))
+    rounds = Round(
+        trees=Trees(on_host.trees, on_host.covers),
+        values=on_host.values,
+        rescaling=Rescaling(momentum),
+        params=on_host.params[1:],
+        loss=on_host.losses,
+        info={},
+    )
+    history = {TRAIN: {LOSS: on_host.losses.astype(float)}}
+    contents = extended(first, [addition(rounds, history, first, training.cuts, False, 0)])
+    return Model(contents._replace(needs_base_margin=on_host.needs_base_margin))

@@ -10,29 +10,29 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
-from jaxboost.boosting import start
-from jaxboost.boosting.inputs import ROW_DATA, training_set
-from jaxboost.boosting.job import checked_params, make_job, objective_for
-from jaxboost.boosting.method import Method
-from jaxboost.boosting.params import COLSAMPLE, PLAIN_SETTINGS, Settings, check_value, settings_of
-from jaxboost.boosting.setup import set_up
+from jaxboost.boosting import task as core
+from jaxboost.boosting.hyperparams import Hyperparams
+from jaxboost.boosting.loss_params import OptimiserState
+from jaxboost.boosting.records import pytree, static
 from jaxboost.data.arrays import as_weights
-from jaxboost.data.bins import Bins
 from jaxboost.data.on_device import DeviceCuts, for_device
-from jaxboost.objectives.bound import Margins, Params, Rows
+from jaxboost.objectives.bound import Margins, Rows
 from jaxboost.objectives.names import suggestion
 from jaxboost.objectives.objective import SAMPLE_WEIGHT
+from jaxboost.training import prepare as training
+from jaxboost.training import start
+from jaxboost.training.algorithm import Layout
+from jaxboost.training.inputs import ROW_DATA, training_set
+from jaxboost.training.job import checked_params, make_job, objective_for
+from jaxboost.training.params import SPECS, TRACED, Params
+from jaxboost.training.schedules import SCHEDULED, hyperparams_of
+from jaxboost.training.validation import check_value, without_effect
 
-_PACES = ("learning_rate", "momentum")
-_REPLACEABLE = (*_PACES, "random_state", *COLSAMPLE, *PLAIN_SETTINGS)
+_REPLACEABLE = tuple(name for name in TRACED if name != "max_depth")  # which sizes the arrays
 
 
-def static() -> Any:
-    return dataclasses.field(metadata={"static": True})
-
-
-def as_margins(name: str, values: Any, shape: tuple[int, int], n_padded: int) -> Margins:
-    """From one entry per row, as users hold margins, to the padded array of `(outputs, rows)`."""
+def as_margins(name: str, values: ArrayLike, shape: tuple[int, int], n_padded: int) -> Margins:
+    """Go from one entry per row, as users hold margins, to the padded array of `(outputs, rows)`."""
     n_outputs, n_rows = shape
     if np.shape(values) != ((n_rows,) if n_outputs == 1 else (n_rows, n_outputs)):
         raise ValueError(
@@ -42,24 +42,20 @@ def as_margins(name: str, values: Any, shape: tuple[int, int], n_padded: int) ->
     return jnp.pad(jnp.asarray(values).reshape(n_rows, -1).T, ((0, 0), (0, n_padded - n_rows)))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, repr=False)
-class Task:
+@pytree
+class Task(core.Task):
     """Data, a loss and parameters, as `prepare` makes them. Its arrays can be traced."""
 
-    settings: Settings
-    bins: Bins
     cuts: DeviceCuts | None  # None if JAX's floats cannot stand for the features
-    rows: Rows
     offset: Margins | None
     start: Float[Array, "*guesses outputs"]  # the intercept, or where to search for it
-    params: Params
-    optimiser_state: tuple[Array, ...]
-    method: Method = static()
+    optimiser_state: OptimiserState
+    layout: Layout = static()
     n_rows: int = static()
     n_rounds: int = static()
     has_momentum: bool = static()
     scale_pos_weight: float = static()
+    unread: frozenset[str] = static()  # the parameters that would have no effect
 
     def __repr__(self) -> str:
         return f"Task({self.n_rows} rows, {self.n_rounds} rounds)"
@@ -72,7 +68,7 @@ class Task:
         hyper: Mapping[str, ArrayLike] | None = None,
         **params: ArrayLike,
     ) -> "Task":
-        """The task with other numbers, which may be traced. Traced ones cannot be checked.
+        """Give the task other numbers, which may be traced. Traced ones cannot be checked.
 
         Args:
             sample_weight: A weight per row. The cuts stay as they are.
@@ -81,9 +77,11 @@ class Task:
             **params: The rate or momentum, as a number or one per round; penalties; sampling
                 rates; `random_state`.
         """
-        rows, offset, settings = self.rows, self.offset, self.settings
+        rows = self.loss.rows
+        offset = self.offset
+        hyperparams = self.hyperparams
         for name, value in params.items():
-            settings = self._with_setting(settings, name, value)
+            hyperparams = self._with_param(hyperparams, name, value)
         for name, value in (hyper or {}).items():
             if name not in rows.hyper or np.shape(value) != rows.hyper[name].shape:
                 raise ValueError(f"the objective has no hyper[{name!r}] of shape {np.shape(value)}")
@@ -93,40 +91,26 @@ class Task:
         if base_margin is not None:
             shape = (self.start.shape[-1], self.n_rows)
             offset = as_margins("base_margin", base_margin, shape, len(rows.y)).astype(rows.dtype)
-        return dataclasses.replace(self, settings=settings, rows=rows, offset=offset)
+        loss = self.loss.with_rows(rows)
+        return dataclasses.replace(self, hyperparams=hyperparams, loss=loss, offset=offset)
 
-    def _with_setting(self, settings: Settings, name: str, value: Any) -> Settings:
+    def _with_param(self, hyperparams: Hyperparams, name: str, value: ArrayLike) -> Hyperparams:
         if name not in _REPLACEABLE:
             raise TypeError(
                 f"{name!r} can be set only in prepare; {suggestion(name, _REPLACEABLE)}"
             )
-        method, sampler = self.method, self.method.sampler
-        is_compiled_in = {
-            "momentum": self.has_momentum,
-            "min_child_samples": method.counts_rows,
-            "min_equivalent_samples": method.has_equivalent_minimum,
-            "min_child_weight": not method.has_equivalent_minimum,
-            "hessian_floor": getattr(method.update, "has_floor", False),
-            "sketch_eps": method.proposal is not None,
-            "subsample": sampler != "goss",
-            **dict.fromkeys(("top_rate", "other_rate"), sampler == "goss"),
-            **dict.fromkeys(("rate_drop", "skip_drop", "one_drop"), method.dart_rounds is not None),
-        }
-        if not is_compiled_in.get(name, True):
+        if name in self.unread:
             raise ValueError(f"{name} has no effect, as the task was prepared without it")
-        if np.shape(value) not in ((), (self.n_rounds,) * (name in _PACES)):
+        if np.shape(value) not in ((), (self.n_rounds,) if name in SCHEDULED else ()):
             raise ValueError(f"{name} cannot have shape {np.shape(value)}")
         if np.ndim(value) == 0 and not isinstance(value, jax.core.Tracer):
             check_value(name, value)
-        if name in COLSAMPLE:
-            shares = settings.colsample.at[COLSAMPLE.index(name)].set(jnp.float32(value))
-            return settings._replace(colsample=shares)
-        return settings._replace(**{name: jnp.asarray(value, getattr(settings, name).dtype)})
+        return hyperparams._replace(**{name: jnp.asarray(value, getattr(hyperparams, name).dtype)})
 
-    def _weighted(self, rows: Rows, given: Any) -> Rows:
-        if not isinstance(given, jax.core.Tracer):
-            given = as_weights(given, self.n_rows)
-        weight = as_margins(SAMPLE_WEIGHT, given, (1, self.n_rows), len(rows.y))[0]
+    def _weighted(self, rows: Rows, sample_weight: ArrayLike) -> Rows:
+        if not isinstance(sample_weight, jax.core.Tracer):
+            sample_weight = as_weights(sample_weight, self.n_rows)
+        weight = as_margins(SAMPLE_WEIGHT, sample_weight, (1, self.n_rows), len(rows.y))[0]
         weight = weight.astype(rows.dtype)
         if self.scale_pos_weight != 1:
             weight = jnp.where(rows.y == 1, self.scale_pos_weight * weight, weight)
@@ -134,9 +118,18 @@ class Task:
             if SAMPLE_WEIGHT not in rows.extras:
                 raise ValueError("a loss that couples rows needs a `sample_weight` argument")
             return rows._replace(extras={**rows.extras, SAMPLE_WEIGHT: weight})
-        total = self.method.problem(rows, self.params).total(weight)[0]
+        total = self.loss.sum(weight)
         mean = total / jnp.count_nonzero(weight).astype(total.dtype)
         return rows._replace(weight=weight, total_weight=total, row_weight=jnp.minimum(mean, 1))
+
+
+def _unread(params: Params) -> frozenset[str]:
+    switched_off = [
+        name
+        for name, spec in SPECS.items()
+        if spec.is_switched_on and not spec.is_switched_on(getattr(params, name))
+    ]
+    return frozenset([*without_effect(params), *switched_off])
 
 
 def prepare(objective: Any, X: Any, y: ArrayLike | None = None, **params: Any) -> Task:
@@ -153,26 +146,31 @@ def prepare(objective: Any, X: Any, y: ArrayLike | None = None, **params: Any) -
     job = make_job(objective_for(objective, params, data), parsed, data)
     if job.dtype == np.float64 and not jax.enable_x64.value:
         raise ValueError("float32 would blur the labels, extras or offsets; turn on JAX's x64 mode")
-    setup, n_outputs, n_rounds = set_up(job), job.objective.n_outputs, parsed.n_estimators
-    method, first = setup.program.method, setup.first
-    intercept = first.intercept
-    if parsed.base_score is None:
-        found = start.find_intercept(method.problem(setup.rows, first.params[0]), data, n_outputs)
-        if found.is_minimum:
-            # The others are for weights or offsets that put the minimum outside the domain.
-            intercept = np.stack([intercept, np.zeros_like(intercept), np.ones_like(intercept)])
-    zeros = np.zeros(n_outputs, job.dtype)
+    prepared = training.prepare(job, shares_depths=False)
+    loss, n_outputs = prepared.task.loss, job.objective.n_outputs
+    intercept = prepared.first.intercept
+    if parsed.base_score is None and start.find_intercept(loss, data, n_outputs).is_minimum:
+        # The others are for weights or offsets that put the minimum outside the domain.
+        intercept = np.stack([intercept, np.zeros_like(intercept), np.ones_like(intercept)])
+    offset = None
+    if data.base_margin is not None:
+        offset = start.constant_margins(np.zeros(n_outputs, job.dtype), data)
     is_plain = not (data.schema.categories or data.schema.times or data.bins.is_sparse)
-    traced = (
-        settings_of(parsed, job.dtype, range(max(n_rounds, 1)), max(n_rounds, 1)),
-        data.bins,
-        for_device(data.cuts, data.schema, job.dtype) if is_plain else None,
-        setup.rows,
-        None if data.base_margin is None else start.constant_margins(zeros, data),
-        intercept,
-        first.params[0],
-        first.memory[1:],
+    room = max(parsed.n_estimators, 1)
+    task = Task(
+        features=data.bins,
+        loss=loss,
+        hyperparams=hyperparams_of(parsed, job.dtype, range(room), room),
+        algorithm=prepared.task.algorithm,
+        cuts=for_device(data.cuts, data.schema, job.dtype) if is_plain else None,
+        offset=None if offset is None else jnp.asarray(offset),
+        start=jnp.asarray(intercept),
+        optimiser_state=prepared.optimiser_state,
+        layout=prepared.layout,
+        n_rows=len(data),
+        n_rounds=parsed.n_estimators,
+        has_momentum=parsed.momentum != 0,
+        scale_pos_weight=float(parsed.scale_pos_weight),
+        unread=_unread(parsed),
     )
-    fixed = (method, len(data), n_rounds, parsed.momentum != 0, float(parsed.scale_pos_weight))
-    fields: Any = (*jax.device_put(traced), *fixed)
-    return Task(*fields)
+    return jax.device_put(task)

@@ -11,6 +11,7 @@ import jax
 from jax._src import core, xla_bridge
 
 Option = tuple[str, int | str]
+Options = tuple[Option, ...]
 
 # On a CPU, the YNNPACK fusion can return garbage for two sums that share a broadcast factor.
 HAS_WRONG_FUSION = jax.__version_info__ < (0, 12)

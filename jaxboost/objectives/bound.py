@@ -14,19 +14,20 @@ from jaxtyping import Array, Float, Int32, Real
 
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
-from jaxboost.objectives.expansion import Expansion, trace_expansion
+from jaxboost.objectives import hessians
+from jaxboost.objectives.expansion import Expansion, FrozenUnit, trace_expansion
 from jaxboost.objectives.groups import Bucket, Groups, lay_out
 from jaxboost.objectives.objective import MASK, SAMPLE_WEIGHT, Objective, keywords_taken
 from jaxboost.objectives.parameters import flatten
-from jaxboost.objectives.tracing import Traced
 
 Margins = Float[Array, "outputs rows"]
-Params = Float[Array, " params"]
+LossParams = Float[Array, " params"]
 
 # How many of an `Expansion`'s terms to compute.
 VALUE_ONLY, WITH_GRADIENT, ALL_TERMS = 1, 2, 4
 
 MODEST_MARGIN = 4.0  # how far a loss with an open loop is explored
+NEARLY_ZERO = 1e-30
 
 _NARROW = 1e-4  # of a number's size; float32 keeps three digits of a difference this small
 _NARROW_SHARE = 0.02
@@ -69,30 +70,48 @@ class Rows(NamedTuple):
         return sum(len(bucket.rows) for bucket in self.groups.buckets)
 
 
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class FrozenLoss:
     """An objective's expansion, traced for a row or for each bucket of groups."""
 
-    units: tuple[Traced, ...]
+    units: tuple[FrozenUnit, ...]
 
     @property
     def has_matrices(self) -> bool:
-        shapes = self.units[0].result_shapes
+        shapes = self.units[0].traced.result_shapes
         return bool(shapes.curvature.ndim > shapes.gradient.ndim)
 
     @property
     def has_open_loop(self) -> bool:
         """Whether the time that the loss takes can depend on the margins, as a solver's does."""
-        return self.units[0].has_open_loop
+        return self.units[0].traced.has_open_loop
+
+    @property
+    def n_equations(self) -> int:
+        return sum(unit.traced.n_equations for unit in self.units)
+
+    @property
+    def literal_bytes(self) -> bytes:
+        """The numbers that are written in the loss."""
+        return b"".join(np.asarray(literals).tobytes() for literals in jax.tree.leaves(self))
+
+    def work(self, rows: Rows, n_rows: int) -> float:
+        """Estimate the arithmetic operations that all terms take, for so many of the rows."""
+        if rows.groups is None:
+            return n_rows * self.units[0].traced.work
+        pairs = zip(self.units, rows.groups.buckets, strict=True)
+        return sum(len(bucket.rows) * unit.traced.work for unit, bucket in pairs)
 
     def expand(
-        self, rows: Rows, margins: Margins, params: Params, n_terms: int = ALL_TERMS
+        self, rows: Rows, margins: Margins, params: LossParams, n_terms: int = ALL_TERMS
     ) -> Expansion:
-        """Each row's first terms, before weighting; 0 for rows of weight 0. The others are None.
+        """Compute each row's first terms, before weighting. The others are None.
 
-        A group's value and gradient for the parameters are entered under its first row.
+        Rows of weight 0 get 0. A group's value, and its gradient for the parameters, are entered
+        under its first row.
         """
-        units = [functools.partial(unit.first_results, n_terms) for unit in self.units]
+        units = [functools.partial(unit, n_terms) for unit in self.units]
         if rows.groups is None:
 
             def row(margin: Array, y: Array, extras: Mapping[str, Array]) -> Expansion:
@@ -108,18 +127,42 @@ class FrozenLoss:
             lambda term: jnp.where(jnp.broadcast_to(rows.weight > 0, term.shape), term, 0), terms
         )
 
+    def expand_off_zero(
+        self, rows: Rows, margins: Margins, params: LossParams, n_terms: int
+    ) -> Expansion:
+        """Compute `expand` with margins of 0 moved by next to nothing.
+
+        Fits often start at 0, where a smooth loss that is written with `maximum` and `abs` has
+        kinks that cancel, and automatic derivatives that do not.
+        """
+        nudged = margins + jnp.where(margins == 0, NEARLY_ZERO, 0).astype(margins.dtype)
+        return self.expand(rows, nudged, params, n_terms)
+
+    def hessian_product(
+        self, rows: Rows, margins: Margins, params: LossParams, direction: Margins
+    ) -> Margins:
+        """Multiply the Hessian of the total loss, over all rows, by a direction."""
+
+        def gradient(margins: Margins) -> Margins:
+            return self.expand_off_zero(rows, margins, params, WITH_GRADIENT).gradient
+
+        if hessians.has_forward_mode(gradient, margins):
+            _, product = jax.jvp(gradient, (margins,), (direction,))
+            return product
+        return hessians.difference_product(gradient, margins, direction)
+
 
 def group_inputs(rows: Rows, members: Any, mask: Any) -> tuple[Any, dict[str, Any]]:
     """One group's labels and keywords."""
     return rows.y[members], {
         **rows.hyper,
         MASK: mask,
-        **{name: own[members] for name, own in rows.extras.items()},
+        **{name: column[members] for name, column in rows.extras.items()},
     }
 
 
 def _expand_bucket(
-    unit: Callable[..., Expansion], bucket: Bucket, rows: Rows, margins: Margins, params: Params
+    unit: Callable[..., Expansion], bucket: Bucket, rows: Rows, margins: Margins, params: LossParams
 ) -> Expansion:
     def group(members: Array, mask: Array) -> Expansion:
         terms = unit(margins[:, members], *group_inputs(rows, members, mask), params)
@@ -204,7 +247,8 @@ def make_rows(
     if objective.check_labels is not None:
         needed = objective.check_labels.__doc__ or "other labels"
         data.check_labels(objective.check_labels(data.y), f"the objective needs {needed}")
-    n_rows, groups = data.n_padded, None
+    n_rows = data.n_padded
+    groups = None
 
     def padded(values: np.ndarray, others: list[np.ndarray]) -> np.ndarray:
         return arrays.for_device(
@@ -228,7 +272,8 @@ def make_rows(
                 "a loss that couples rows must weigh them itself: it needs a `sample_weight` "
                 "argument"
             )
-        groups, weights = _groups(objective, data, n_rows), (weights > 0).view(np.uint8)
+        groups = _groups(objective, data, n_rows)
+        weights = (weights > 0).view(np.uint8)
     total = weights.sum(dtype=np.float64)
     if not 0 < total < np.finfo(np.float32).max:
         raise ValueError("sample_weight is too large or too small for float32; rescale it")
@@ -238,9 +283,7 @@ def make_rows(
     }
     row_weight = min(1, total / np.count_nonzero(weights))
     y = padded(data.y, [peer.y for peer in peers])
-    return Rows._make(
-        (y, weights, extras, hyper, groups, dtype.type(total), dtype.type(row_weight), None)
-    )
+    return Rows(y, weights, extras, hyper, groups, dtype.type(total), dtype.type(row_weight))
 
 
 def first_params(objective: Objective, dtype: np.dtype) -> Float[np.ndarray, " params"]:
@@ -248,23 +291,34 @@ def first_params(objective: Objective, dtype: np.dtype) -> Float[np.ndarray, " p
 
 
 def trace_group(
-    objective: Objective, rows: Rows, members: np.ndarray, needs_curvature: bool
-) -> Traced:
+    objective: Objective,
+    rows: Rows,
+    members: np.ndarray,
+    needs_curvature: bool,
+    lifts_literals: bool = True,
+) -> FrozenUnit:
+    """Trace the objective for groups of the size of this one."""
     margins = np.zeros((objective.n_outputs, len(members)), rows.dtype)
     y, keywords = group_inputs(rows, members, np.ones(len(members), bool))
-    params = first_params(objective, rows.dtype)
-    return trace_expansion(objective, margins, y, keywords, params, needs_curvature)
+    example = (margins, y, keywords, first_params(objective, rows.dtype))
+    return trace_expansion(objective, example, needs_curvature, lifts_literals)
 
 
-def freeze(objective: Objective, rows: Rows, needs_curvature: bool = True) -> FrozenLoss:
+def freeze(
+    objective: Objective, rows: Rows, needs_curvature: bool = True, lifts_literals: bool = True
+) -> FrozenLoss:
     """Trace the objective, as it is now, for the NumPy arrays that `make_rows` gave."""
+    import os
+
+    lifts_literals &= not os.environ.get("NOLIFT")
     if rows.groups is not None:
         examples = [np.asarray(bucket.rows[0]) for bucket in rows.groups.buckets]
-        return FrozenLoss(
-            tuple(trace_group(objective, rows, members, needs_curvature) for members in examples)
-        )
+        units = [
+            trace_group(objective, rows, members, needs_curvature, lifts_literals)
+            for members in examples
+        ]
+        return FrozenLoss(tuple(units))
     y, extras = jax.tree.map(lambda column: np.asarray(column[0]), (rows.y, rows.extras))
     margins = np.zeros(objective.n_outputs, rows.dtype)
-    params = first_params(objective, rows.dtype)
-    keywords = {**rows.hyper, **extras}
-    return FrozenLoss((trace_expansion(objective, margins, y, keywords, params, needs_curvature),))
+    example = (margins, y, {**rows.hyper, **extras}, first_params(objective, rows.dtype))
+    return FrozenLoss((trace_expansion(objective, example, needs_curvature, lifts_literals),))

@@ -1,6 +1,7 @@
 """A loss's value, gradient and curvature for one unit: a row, or a group of coupled rows."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Literal, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxboost.objectives import hessians
+from jaxboost.objectives.literals import Lifted, lift_literals
 from jaxboost.objectives.objective import Objective, call_with
 from jaxboost.objectives.parameters import with_params
 from jaxboost.objectives.tracing import Traced, primitives_in
@@ -24,6 +26,7 @@ _PROBES = 16
 _FISHER_DRAWS = 256
 _DRAWS_AT_ONCE = 16  # each takes as much memory as the gradients
 _MOST_SUGGESTED_OUTPUTS = 12
+_LOSS, _CURVATURE = range(2)  # the user's functions, in the order of `_as_written`
 _MISTAKES = (IndexError, TypeError, ValueError)  # what a wrong shape or type raises
 
 
@@ -34,6 +37,21 @@ class Expansion(NamedTuple):
     gradient: Float[Array, "outputs *rows"]
     curvature: Float[Array, "outputs *outputs_and_rows"]  # a diagonal, or a matrix
     params_gradient: Float[Array, "params *rows"]
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class FrozenUnit:
+    """A unit's expansion, as a traced function and the numbers that were lifted out of it."""
+
+    traced: Traced = dataclasses.field(metadata={"static": True})
+    literals: Float[Array | np.ndarray, " literals"] | None
+
+    def __call__(
+        self, n_terms: int, margins: Any, y: Any, keywords: Keywords, params: Any
+    ) -> Expansion:
+        """Compute the first terms. The others are None."""
+        return self.traced.first_results(n_terms, margins, y, keywords, params, self.literals)
 
 
 def as_prediction(margins: Float[Array, "outputs *rows"]) -> Prediction:
@@ -57,8 +75,8 @@ def _hessian_diagonal(
     turns = (np.arange(pred.size) % count).reshape(pred.shape)
     signs = np.where(shuffled % 2, 1, -1).reshape(pred.shape).astype(pred.dtype)
 
-    def add_turn(turn: Array, found: Prediction) -> Prediction:
-        return jnp.where(turns == turn, signs * product(jnp.where(turns == turn, signs, 0)), found)
+    def add_turn(turn: Array, so_far: Prediction) -> Prediction:
+        return jnp.where(turns == turn, signs * product(jnp.where(turns == turn, signs, 0)), so_far)
 
     return jax.lax.fori_loop(0, count, add_turn, jnp.zeros_like(pred))
 
@@ -108,37 +126,59 @@ def _true_hessian(
     return *with_gradient(pred), hessian
 
 
+def _as_written(
+    objective: Objective, pred: Prediction, y: Array, keywords: Keywords, params: Array
+) -> list[Array]:
+    """Call the user's loss, and any curvature function, with no derivative taken."""
+    offered = with_params(keywords, objective.params, params)
+    functions = filter(callable, (objective.loss, objective.curvature))
+    results = [call_with(function, (pred, y), offered) for function in functions]
+    if (value := jnp.asarray(results[0])).size != 1:
+        raise ValueError(f"it must return one number, but returned shape {value.shape}; sum it")
+    return results
+
+
 def expand_unit(
     objective: Objective,
+    lifted: Lifted | None,
     mode: Mode,
     margins: Float[Array, "outputs *rows"],
     y: Array,
     keywords: Keywords,
     params: Float[Array, " params"],
+    literals: Float[Array, " literals"] | None = None,
 ) -> Expansion:
-    """The loss of one unit and its derivatives, with second ones taken in the given mode."""
+    """Compute the loss of one unit and its derivatives, with second ones taken in the given mode.
+
+    If the user's functions have been `lifted`, that is called in their place.
+    """
+
+    def call(index: int, pred: Prediction, y: Array, params: Array) -> Array:
+        if lifted is not None:
+            return lifted(literals, pred, y, keywords, params)[index]
+        function: Any = (objective.loss, objective.curvature)[index]
+        return call_with(function, (pred, y), with_params(keywords, objective.params, params))
 
     def loss(pred: Prediction, params: Array = params, y: Array = y) -> Float[Array, ""]:
-        offered = with_params(keywords, objective.params, params)
-        value = jnp.asarray(call_with(objective.loss, (pred, y), offered))
-        return value.reshape(()).astype(margins.dtype)
+        return jnp.asarray(call(_LOSS, pred, y, params)).reshape(()).astype(margins.dtype)
 
     pred = as_prediction(margins)
     is_row = margins.ndim == 1
     if mode == "none":
         value, gradient = jax.value_and_grad(loss)(pred)
-        curvature, is_matrix = jnp.zeros_like(pred), False
+        curvature = jnp.zeros_like(pred)
+        is_matrix = False
     elif callable(objective.curvature):
         value, gradient = jax.value_and_grad(loss)(pred)
-        offered = with_params(keywords, objective.params, params)
-        curvature = call_with(objective.curvature, (pred, y), offered)
+        curvature = call(_CURVATURE, pred, y, params)
         is_matrix = is_row and np.ndim(curvature) == 2
         shape = (len(margins),) * 2 if is_matrix else pred.shape
         curvature = jnp.broadcast_to(jnp.asarray(curvature, margins.dtype), shape)
     elif objective.curvature == "fisher":
         value, gradient = jax.value_and_grad(loss)(pred)
         offered = with_params(keywords, objective.params, params)
-        curvature, is_matrix = _fisher(objective, loss, pred, offered), True
+        curvature = _fisher(objective, loss, pred, offered)
+        is_matrix = True
     else:
         is_matrix = objective.curvature == "full"
         value, gradient, curvature = _true_hessian(loss, pred, is_row, is_matrix, mode)
@@ -148,24 +188,12 @@ def expand_unit(
     return Expansion(value, gradient.T.reshape(margins.shape), curvature, params_gradient)
 
 
-def _as_written(
-    objective: Objective, margins: Array, y: Array, keywords: Keywords, params: Array
-) -> list[Array]:
-    """The results of the user's loss and of any curvature function, with no derivative taken."""
-    offered = with_params(keywords, objective.params, params)
-    functions = filter(callable, (objective.loss, objective.curvature))
-    results = [call_with(function, (as_prediction(margins), y), offered) for function in functions]
-    if (value := jnp.asarray(results[0])).size != 1:
-        raise ValueError(f"it must return one number, but returned shape {value.shape}; sum it")
-    return results
-
-
 def _takes_a_vector(objective: Objective, margins: Array, *others: Any) -> bool:
     """Whether a loss that fails with one margin a row would work with several."""
     written = functools.partial(_as_written, objective)
     label_width = others[0].shape[-1] if others[0].ndim else 2
     for n_outputs in dict.fromkeys([label_width, *range(2, _MOST_SUGGESTED_OUTPUTS + 1)]):
-        wider = jax.ShapeDtypeStruct((n_outputs, *margins.shape[1:]), margins.dtype)
+        wider = jax.ShapeDtypeStruct((*margins.shape[1:], n_outputs), margins.dtype)
         with contextlib.suppress(*_MISTAKES):
             jax.eval_shape(written, wider, *others)
             return True
@@ -177,7 +205,8 @@ def _trace_as_written(
 ) -> Traced:
     """Freeze the user's functions, explaining the usual mistakes in them."""
     try:
-        return Traced(functools.partial(_as_written, objective), margins, y, keywords, params)
+        written = functools.partial(_as_written, objective)
+        return Traced(written, as_prediction(margins), y, keywords, params)
     except jax.errors.TracerArrayConversionError as error:
         raise TypeError(
             "the loss calls NumPy on its arguments; use jax.numpy instead, or jax.pure_callback "
@@ -209,12 +238,14 @@ def _modes(objective: Objective, needs_curvature: bool) -> tuple[Mode, ...]:
     return ("forward", "reverse", "differences")
 
 
-def _differentiate(objective: Objective, modes: tuple[Mode, ...], *unit: Any) -> Traced:
+def _differentiate(
+    objective: Objective, lifted: Lifted | None, modes: tuple[Mode, ...], *unit: Any
+) -> Traced:
     """Freeze `expand_unit` in the first of the modes that JAX can follow."""
     failure: Exception | None = None
     for mode in modes:
         try:
-            traced = Traced(functools.partial(expand_unit, objective, mode), *unit)
+            traced = Traced(functools.partial(expand_unit, objective, lifted, mode), *unit)
         except hessians.NO_DERIVATIVE as error:
             failure = error
             continue
@@ -227,29 +258,30 @@ def _differentiate(objective: Objective, modes: tuple[Mode, ...], *unit: Any) ->
 
 
 @functools.lru_cache(maxsize=64)
-def _known_expansion(written: Traced, *details: Hashable) -> list[Traced]:
-    """A place for the expansion of this loss, which is empty at first."""
+def _cached_expansion(*details: Hashable) -> list[Traced]:
+    """Give a place for the expansion of a loss, which is empty at first."""
     return []
 
 
 def trace_expansion(
-    objective: Objective,
-    margins: Any,
-    y: Any,
-    keywords: Keywords,
-    params: Any,
-    needs_curvature: bool,
-) -> Traced:
-    """Freeze `expand_unit` for units like this one. A curvature that is not needed is 0."""
-    written = _trace_as_written(objective, margins, y, keywords, params)
+    objective: Objective, example: tuple[Any, ...], needs_curvature: bool, lifts_literals: bool
+) -> FrozenUnit:
+    """Freeze `expand_unit` for margins, labels, keywords and parameters like the example's.
+
+    A curvature that is not needed is 0.
+    """
+    written = _trace_as_written(objective, *example)
     if not written.uses_argument(0):
         raise ValueError("the loss does not depend on its first argument, the prediction")
     modes = _modes(objective, needs_curvature)
-    # Differentiating takes milliseconds, which can be saved for a loss that is unchanged.
-    known: list[Traced] = []
-    if objective.curvature != "fisher":
-        kind = callable(objective.curvature) or objective.curvature
-        known = _known_expansion(written, written.rules, kind, modes)
-    if not known:
-        known.append(_differentiate(objective, modes, margins, y, keywords, params))
-    return known[0]
+    # The Fisher information calls the loss on drawn labels, for whose type it was not traced.
+    if objective.curvature == "fisher" or not lifts_literals:
+        return FrozenUnit(_differentiate(objective, None, modes, *example), None)
+
+    lifted, literals = lift_literals(written, example[0].dtype)
+    # Differentiating takes milliseconds, which are saved if only the loss's numbers have changed.
+    kind = callable(objective.curvature) or objective.curvature
+    cached = _cached_expansion(lifted.digest, written.rules, kind, modes, example[0].shape)
+    if not cached:
+        cached.append(_differentiate(objective, lifted, modes, *example, literals))
+    return FrozenUnit(cached[0], literals)

@@ -6,6 +6,7 @@ therefore takes effect, and a lambda that is written twice compiles once.
 
 import functools
 import hashlib
+import math
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -26,7 +27,8 @@ class Traced:
         trace = jax.make_jaxpr(lambda *arguments: function(*arguments), return_shape=True)
         traced, self.result_shapes = trace(*examples)
         self.jaxpr = _rebuilt(traced, _with_own_literals)
-        parts = [str(jax.tree.structure((examples, self.result_shapes))), *_describe(self.jaxpr)]
+        self.structure = str(jax.tree.structure((examples, self.result_shapes)))
+        parts = [self.structure, *describe(self.jaxpr)]
         self.indexes_by_data = not {"gather", "dynamic_slice"}.isdisjoint(parts)
         self.has_open_loop = "while" in parts
         self.has_callback = "pure_callback" in parts
@@ -45,6 +47,15 @@ class Traced:
                 closed = core.ClosedJaxpr(pruned, closed.consts)
             self._functions[n_results] = core.jaxpr_as_fun(closed)
         return self._functions[n_results]
+
+    @functools.cached_property
+    def n_equations(self) -> int:
+        return _count_equations(self.jaxpr.jaxpr)
+
+    @functools.cached_property
+    def work(self) -> float:
+        """About how many numbers a call computes; infinite if that cannot be known."""
+        return math.inf if self.has_open_loop or self.has_callback else _work(self.jaxpr.jaxpr)
 
     @property
     def rules(self) -> tuple[int, ...]:
@@ -82,6 +93,19 @@ class Traced:
         return id(jaxpr.outvars[0]) in reached
 
 
+def _count_equations(jaxpr: core.Jaxpr) -> int:
+    return len(jaxpr.eqns) + sum(map(_count_equations, core.subjaxprs(jaxpr)))
+
+
+def _work(jaxpr: Any) -> float:
+    total = 0.0
+    for equation in jaxpr.eqns:
+        n_turns = equation.params["length"] if equation.primitive.name == "scan" else 1
+        total += n_turns * sum(map(_work, core.jaxprs_in_params(equation.params)))
+        total += sum(math.prod(variable.aval.shape) for variable in equation.outvars)
+    return total
+
+
 def _copied(value: Any) -> Any:
     # An array may be edited in place, and JAX reuses its conversion of one while that lives.
     return np.array(value) if isinstance(value, np.ndarray) else value
@@ -89,8 +113,8 @@ def _copied(value: Any) -> Any:
 
 def _with_own_literals(equation: Any) -> Any:
     inputs = [
-        core.Literal(_copied(own.val), own.aval) if isinstance(own, core.Literal) else own
-        for own in equation.invars
+        core.Literal(_copied(atom.val), atom.aval) if isinstance(atom, core.Literal) else atom
+        for atom in equation.invars
     ]
     return equation.replace(invars=inputs)
 
@@ -128,12 +152,10 @@ def _rebuilt(value: Any, rewrite: Callable[[Any], Any]) -> Any:
         return tuple(_rebuilt(item, rewrite) for item in value)
     if not hasattr(value, "consts"):
         return value
-    equations = [
-        rewrite(
-            own.replace(params={key: _rebuilt(inner, rewrite) for key, inner in own.params.items()})
-        )
-        for own in value.jaxpr.eqns
-    ]
+    equations = []
+    for equation in value.jaxpr.eqns:
+        params = {name: _rebuilt(inner, rewrite) for name, inner in equation.params.items()}
+        equations.append(rewrite(equation.replace(params=params)))
     return core.ClosedJaxpr(value.jaxpr.replace(eqns=equations), list(map(_copied, value.consts)))
 
 
@@ -144,12 +166,13 @@ def _has_rule(equation: Any) -> bool:
 def _rules(jaxpr: Any) -> Iterator[Any]:
     for equation in jaxpr.eqns:
         if _has_rule(equation):
-            yield from (own for key, own in equation.params.items() if key != "call_jaxpr")
+            yield from (rule for key, rule in equation.params.items() if key != "call_jaxpr")
         for inner in core.jaxprs_in_params(equation.params):
             yield from _rules(inner)
 
 
-def _describe(value: Any) -> Iterator[str]:
+def describe(value: Any) -> Iterator[str]:
+    """Spell out a jaxpr, or one of its parameters, in words that are the same in every process."""
     if hasattr(value, "consts") and hasattr(value, "jaxpr"):
         yield from map(_describe_constant, value.consts)
         yield from _describe_jaxpr(value.jaxpr)
@@ -158,7 +181,7 @@ def _describe(value: Any) -> Iterator[str]:
     elif isinstance(value, tuple | list):
         yield f"sequence{len(value)}"
         for item in value:
-            yield from _describe(item)
+            yield from describe(item)
     else:
         yield _describe_constant(value) if isinstance(value, np.ndarray) else repr(value)
 
@@ -187,8 +210,9 @@ def _describe_jaxpr(jaxpr: Any) -> Iterator[str]:
         # A custom derivative rule is a new object on every trace. Its effect is already in the
         # jaxpr, since derivatives are taken before freezing.
         for key, parameter in sorted(equation.params.items()):
-            if not _has_rule(equation) or key == "call_jaxpr":
+            is_rule = _has_rule(equation) and key != "call_jaxpr"
+            if not is_rule and (equation.primitive.name, key) != ("custom_vmap_call", "rule"):
                 yield key
-                yield from _describe(parameter)
+                yield from describe(parameter)
     yield "returns"
     yield from map(name, jaxpr.outvars)

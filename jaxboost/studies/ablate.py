@@ -10,8 +10,6 @@ from typing import Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxboost.boosting.fit import Fit
-from jaxboost.boosting.setup import set_up
 from jaxboost.objectives.names import suggestion
 from jaxboost.studies.ablation import Ablation
 from jaxboost.studies.comparison import estimate
@@ -20,6 +18,8 @@ from jaxboost.studies.running import run_members
 from jaxboost.studies.settings import Choices, expand, label
 from jaxboost.studies.study import Study
 from jaxboost.studies.sweep import members_table
+from jaxboost.training.fit import Fit
+from jaxboost.training.prepare import prepare
 
 _ARMS: dict[str, dict[str, Choices]] = {
     "updates": {name: {"update": name} for name in ("gradient", "hybrid", "newton", "auto")},
@@ -84,9 +84,11 @@ def _choose(
 def _timed(study: Study, bench: Bench, member: Member) -> tuple[float, list[dict[str, float]]]:
     """Fit a member again, with the machine to itself. Gives its seconds and its test curve."""
     params = study.params(member)
-    Fit(bench.setup, dataclasses.replace(params, n_estimators=1)).advance()  # compiles if need be
+    Fit(
+        bench.prepared, dataclasses.replace(params, n_estimators=1)
+    ).advance()  # compiles if need be
     began = time.perf_counter()
-    fit = Fit(set_up(bench.setup.job), params)
+    fit = Fit(prepare(bench.prepared.job), params)
     clock = [(0, time.perf_counter() - began)]
     while not fit.is_over:
         fit.advance()

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxboost.boosting.parts import Sums
-from jaxboost.boosting.train import train
 from jaxboost.data import arrays
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
 from jaxboost.objectives.library.regression import squared_error
 from jaxboost.studies.folds import make_splits
+from jaxboost.training.freezing import Sums
+from jaxboost.training.train import train
 from jaxboost.trees.forest import Forest
 from jaxboost.trees.structure import MAX_DEPTH
 

@@ -12,17 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxboost.boosting.compilation import run_compiled
-from jaxboost.boosting.diagnosis import OUTSIDE_DOMAIN, refuse_bad_labels
-from jaxboost.boosting.evaluation import Scorer
-from jaxboost.boosting.fingerprint import fingerprint, identity_of, of_params
-from jaxboost.boosting.first_score import held_out_loss
-from jaxboost.boosting.job import Job, make_job, names_taken_by
-from jaxboost.boosting.metrics import Metric
-from jaxboost.boosting.params import Params
-from jaxboost.boosting.problem import Problem
-from jaxboost.boosting.released import released_identity, with_released_intercept
-from jaxboost.boosting.setup import Setup, bind, set_up
 from jaxboost.data import released
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model
@@ -31,6 +20,14 @@ from jaxboost.objectives.objective import GROUP
 from jaxboost.studies.folds import Split
 from jaxboost.studies.journal import KEY_PREFIX
 from jaxboost.studies.settings import Setting
+from jaxboost.training.diagnosis import OUTSIDE_DOMAIN, refuse_bad_labels
+from jaxboost.training.evaluation import Scorer, held_out_loss
+from jaxboost.training.fingerprint import fingerprint, identity_of, of_params
+from jaxboost.training.job import Job, make_job, names_taken_by
+from jaxboost.training.metrics.metric import Metric
+from jaxboost.training.params import Params
+from jaxboost.training.prepare import Prepared, bind, prepare
+from jaxboost.training.released import as_released, of_released_params, released_identity
 
 HostMargins = Float[np.ndarray, "outputs rows"]
 Judge = Callable[[HostMargins, np.ndarray], float]  # of margins and the loss's parameters
@@ -56,22 +53,19 @@ def failure(error: str) -> Outcome:
     return Outcome(np.nan, np.nan, 0, 0, np.nan, error, None)
 
 
-def _judge(setup: Setup, data: Dataset, metric: Metric | None) -> Judge:
+def _judge(prepared: Prepared, data: Dataset, metric: Metric | None) -> Judge:
     if metric is not None:
-        scorer = Scorer("held-out", data, setup.job.objective, {"score": metric}, setup.link)
+        scorer = Scorer("held-out", data, prepared.job.objective, {"score": metric}, prepared.link)
         return lambda margins, params: scorer(margins, params)["score"]
-    (loss,), (rows,) = bind(setup.job, [data])
-    static = (loss, setup.program.method.kernels)
+    (loss,) = bind(prepared.job, [data])
 
     def mean_loss(margins: HostMargins, params: np.ndarray) -> float:
         padded = np.pad(margins, ((0, 0), (0, data.n_padded - len(data))), "edge")
-        mean, n_outside = run_compiled(
-            held_out_loss, static, rows, padded, params, size=padded.size
-        )
+        trained = loss.with_params(jnp.asarray(params))
+        mean, n_outside = held_out_loss(trained, padded)
         if n_outside and np.isfinite(margins).all():
-            problem = Problem(*static, rows, jnp.asarray(params))
             try:
-                refuse_bad_labels(problem, padded, setup.first.intercept, "a held-out fold")
+                refuse_bad_labels(trained, padded, prepared.first.intercept, "a held-out fold")
             except FloatingPointError:
                 return np.nan
             warnings.warn(f"in a fold, {OUTSIDE_DOMAIN}", RuntimeWarning, stacklevel=1)
@@ -89,9 +83,11 @@ class Bench:
         self.is_released = is_released
         self.precision = functools.partial(jax.enable_x64, job.dtype == np.float64)
         with self.precision():
-            self.setup = set_up(with_released_intercept(job) if is_released else job)
+            self.prepared = prepare(as_released(job) if is_released else job)
             self.held_out = held_out
-            self.judges = {name: _judge(self.setup, own, metric) for name, own in held_out.items()}
+            self.judges = {
+                name: _judge(self.prepared, own, metric) for name, own in held_out.items()
+            }
 
     def margins(self, model: Model, name: str, n_rounds: int) -> HostMargins:
         data = self.held_out[name]
@@ -107,7 +103,7 @@ class Bench:
     def outcome(self, record: dict[str, Any]) -> Outcome:
         if "error" in record:
             return failure(str(record["error"]))
-        margins, params, link = record["test"], record["params"], self.setup.link
+        margins, params, link = record["test"], record["params"], self.prepared.link
         with np.errstate(all="ignore"):
             scores = {name: judge(record[name], params) for name, judge in self.judges.items()}
         if not np.isfinite(list(scores.values())).all():
@@ -127,12 +123,13 @@ class Bench:
     def _fingerprint(self) -> str:
         held_out = [(own.bins.columns, own.base_margin, len(own)) for own in self.held_out.values()]
         with self.precision():
-            identity = (released_identity if self.is_released else identity_of)(self.setup)
+            identity = (released_identity if self.is_released else identity_of)(self.prepared)
         return fingerprint(identity.digest(), held_out)
 
     def key(self, params: Params) -> str:
         """Of the results file."""
-        digest = fingerprint(self._fingerprint, of_params(params, self.setup.job.dtype))
+        digest_params = of_released_params if self.is_released else of_params
+        digest = fingerprint(self._fingerprint, digest_params(params, self.prepared.job.dtype))
         return digest if self.is_released else KEY_PREFIX + digest
 
 

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxboost.boosting.fit import Fit
-from jaxboost.boosting.monitor import ProgressBar
 from jaxboost.native import team
 from jaxboost.native.host import core_count
-from jaxboost.studies.batches import advance_together, affordable_members
+from jaxboost.studies.batches import advance_together, affordable_members, program_of
 from jaxboost.studies.journal import Journal
 from jaxboost.studies.members import Bench, Fold, Member, Outcome, failure
 from jaxboost.studies.study import Study
+from jaxboost.training.fit import Fit
+from jaxboost.training.monitor import ProgressBar
 from jaxboost.trees.kernels import on_cpu
 
 _SECONDS_PER_LOOK = 0.1
@@ -119,8 +119,9 @@ class _Run:
             except ArithmeticError as error:
                 self.outcomes[member] = failure(str(error))
                 continue
-            shapes = (setting.max_bin, setting.params.momentum != 0, bench.setup.rows.weight.dtype)
-            batches.setdefault((bench.setup.program, shapes), []).append((bench, member))
+            batches.setdefault((program_of(bench.prepared), setting.max_bin), []).append(
+                (bench, member)
+            )
         return list(batches.values())
 
     def _started(self, members: list[tuple[Bench, Member]]) -> Iterator[_Running]:
@@ -130,7 +131,7 @@ class _Run:
             if self.journal and (record := self.journal.read(key)):
                 self.outcomes[member] = bench.outcome(record)
                 continue
-            running = _Running(member, bench, Fit(bench.setup, params), key, time.perf_counter())
+            running = _Running(member, bench, Fit(bench.prepared, params), key, time.perf_counter())
             if running.fit.is_over:
                 self._finish(running, None)
             else:
@@ -139,7 +140,7 @@ class _Run:
     def _run(self, members: list[tuple[Bench, Member]]) -> None:
         size = 1
         if len(members) > 1:
-            size = self.options.batch_size or affordable_members(members[0][0].setup)
+            size = self.options.batch_size or affordable_members(members[0][0].prepared)
         size, waiting = min(size, len(members)), self._started(members)
         running: list[_Running] = []
         while not self.stop.is_set():

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxboost.boosting.job import checked_params, objective_for
-from jaxboost.boosting.params import COLSAMPLE, PLAIN_SETTINGS, Params
 from jaxboost.data.dataset import Dataset
 from jaxboost.objectives.names import LOSS_OPTIONS, suggestion
 from jaxboost.objectives.objective import Objective
+from jaxboost.training.job import checked_params, objective_for
+from jaxboost.training.params import TRACED, Params
 
 HYPER, OBJECTIVE = "loss.", "objective"
 MAX_SETTINGS = 1_000_000
 
 _DEFAULTS = {"n_estimators": 1000, "early_stopping_rounds": 20}
-_PER_FIT = (*_DEFAULTS, "learning_rate", "momentum", "max_depth", *COLSAMPLE, *PLAIN_SETTINGS)
+_PER_FIT = (*_DEFAULTS, *TRACED)
 _MOST_SHALLOW = 10  # deeper trees need arrays that would slow shallow ones down
 
 Choices = Mapping[str, Any]
@@ -30,7 +30,7 @@ class Setting(NamedTuple):
     params: Params
     max_bin: int
     depth_limit: int
-    setup_key: Hashable  # equal for settings that can share a `Setup`
+    setup_key: Hashable  # equal for settings that can share a preparation
     loss_key: Hashable  # equal for settings whose losses can be compared
 
 
@@ -97,10 +97,8 @@ def _setting(objective: Any, choices: Choices, data: Dataset, others: Collection
     of_loss = (OBJECTIVE, "scale_pos_weight", *LOSS_OPTIONS)
     keys = {key: identity(value) for key, value in given.items() if key not in _PER_FIT}
     compiled_in = (
-        params.momentum != 0,
-        params.reg_alpha > 0,
-        params.min_child_samples > 1,
-        params.min_equivalent_samples is None,
+        params.switches,
+        params.reg_alpha > 0,  # which some losses refuse
         params.early_stopping_rounds is None,
         params.max_depth > _MOST_SHALLOW,
         params.booster == "dart" and params.n_estimators,

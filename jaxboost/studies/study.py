@@ -7,13 +7,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.boosting.inputs import DATASET_OPTIONS, ROW_DATA, training_set
-from jaxboost.boosting.metrics import Metric, resolve_metrics
-from jaxboost.boosting.params import Params
 from jaxboost.data.bins import padded_size
 from jaxboost.studies.folds import make_splits
 from jaxboost.studies.members import Fold, Member
 from jaxboost.studies.settings import Choices, make_settings
+from jaxboost.training.inputs import DATASET_OPTIONS, ROW_DATA, training_set
+from jaxboost.training.metrics.metric import Metric, resolve_metrics
+from jaxboost.training.params import Params
 
 _MOST_ROWS_PADDED_ALIKE = 1 << 20  # beyond this, padding decides which rows "auto" measures
 

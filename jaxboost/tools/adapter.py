@@ -1,7 +1,8 @@
 """Any loss as a safeguarded custom objective for XGBoost or LightGBM."""
 
+import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,52 +10,62 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxboost.boosting import start
-from jaxboost.boosting.compilation import run_compiled
-from jaxboost.boosting.diagnosis import explain_failure
-from jaxboost.boosting.loss_params import params_rule
-from jaxboost.boosting.problem import Margins, Problem, diagonal
-from jaxboost.boosting.trust_memory import RADIUS
-from jaxboost.boosting.trust_region import TrustRegion
+from jaxboost.boosting.loss import BoundLoss, diagonal
+from jaxboost.boosting.loss_params import OptimiserState, ParamsRule
+from jaxboost.boosting.parts import Quadratic
+from jaxboost.boosting.penalty_unit import measure_scales
+from jaxboost.boosting.trust_region import TrustRegion, trust_region
+from jaxboost.boosting.trust_state import Auto, TrustState
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
 from jaxboost.model.link import FrozenLink, link_of
-from jaxboost.objectives.bound import Params, Rows, precision_for
+from jaxboost.objectives.bound import LossParams, Margins, precision_for
 from jaxboost.objectives.names import resolve_objective
 from jaxboost.objectives.objective import Objective, RowFunction
 from jaxboost.objectives.parameters import unflatten
 from jaxboost.tools.binding import bind
+from jaxboost.training import start
+from jaxboost.training.compilation import run_briefly
+from jaxboost.training.diagnosis import explain_failure
+from jaxboost.training.freezing import freeze_params_rule
 
-_TOLERATED_CURVATURE = 2.0  # how far a smooth loss may exceed its model before the radius shrinks
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Rules:
+    update: TrustRegion
+    params_rule: ParamsRule
+
+
+class _State(NamedTuple):
+    margins: Margins  # those of the last call
+    params: LossParams
+    optimiser: OptimiserState
+    update: TrustState
 
 
 def _next_round(
-    static: tuple[Any, ...],
-    rows: Rows,
-    params: Params,
-    memory: tuple[Any, ...],
-    last: Margins,
-    margins: Margins,
-) -> tuple[Any, ...]:
-    """The other library fixes the leaves, so the radius follows from how the slopes changed."""
-    loss, kernels, update, rule = static
-    problem, (own, *optimiser_state) = Problem(loss, kernels, rows, params), memory
-    if rule is not None:
-        params, optimiser_state = rule(problem, margins, tuple(optimiser_state))
-        problem = problem._replace(params=params)
-    (old_g, old_h), (g, h) = (update.quadratic(problem, at, own) for at in (last, margins))
-    step, h = margins - last, diagonal(h)
-    found, modelled = problem.total(
-        problem.weighted((g - old_g) * step), problem.weighted(diagonal(old_h) * step**2)
+    loss: BoundLoss, margins: Margins, last: _State, rules: _Rules
+) -> tuple[Margins, Margins, _State]:
+    """Compute g and h. The other library fixes the leaves, so the radius follows the slopes."""
+    update = rules.update
+    loss, optimiser = rules.params_rule(loss.with_params(last.params), margins, last.optimiser)
+    before = update.safe_quadratic(loss, last.margins, last.update)
+    now = update.safe_quadratic(loss, margins, last.update)
+    g, h = now.gradient, diagonal(now.curvature)
+
+    step = margins - last.margins
+    true_curvature, modelled_curvature = loss.sums(
+        loss.weighted((g - before.gradient) * step),
+        loss.weighted(diagonal(before.curvature) * step**2),
     )
-    stretch = jnp.where(modelled > 0, modelled / jnp.maximum(found, 0), 1)
-    stretch = (
-        jnp.sqrt(stretch) if update.is_rough else jnp.minimum(_TOLERATED_CURVATURE * stretch, 1)
-    )
-    unit = update.scales(problem, own, lambda _: (g, h))[0][:, None]
-    unit = jnp.where(unit == 0, 1, unit)
-    own = own.at[:, RADIUS].set(update.next_radius(own, stretch))
-    return problem.weighted(g / unit), problem.weighted(h / unit), params, (own, *optimiser_state)
+    ratio = modelled_curvature / jnp.maximum(true_curvature, 0)
+    trust = update.adapt_to_curvature(last.update, jnp.where(modelled_curvature > 0, ratio, 1))
+
+    scales = measure_scales(update.auto, update.traits, loss, Quadratic(g, h), trust.max_radius)
+    unit = jnp.where(scales.penalty_unit == 0, 1, scales.penalty_unit)[:, None]
+    state = _State(margins, loss.params, optimiser, trust)
+    return loss.weighted(g / unit), loss.weighted(h / unit), state
 
 
 class Adapter:
@@ -95,23 +106,22 @@ class Adapter:
         self._objective = objective = resolve_objective(objective, options, data.y)
         self._dtype = precision_for(data)
         with self._precision():
-            self._problem = problem = bind(objective, data, self._dtype)
-            self._rule, self._first_state = params_rule(objective, data, problem.rows)
-            link = link_of(objective, problem.rows)
+            self._loss = loss = bind(objective, data, self._dtype)
+            self._rule, self._first_state = freeze_params_rule(objective, data, loss.rows)
+            link = link_of(objective, loss.rows)
             self._link = link and FrozenLink(
                 link, objective.params, objective.n_outputs, self._dtype
             )
-            intercept = start.choose_intercept(problem, data, objective.n_outputs, None)
+            intercept = start.choose_intercept(loss, data, objective.n_outputs, None)
         self.intercept: Any = intercept.item() if objective.n_outputs == 1 else intercept
-        self._params, self._first_margins, self._last, self._round = (
-            problem.params,
-            np.zeros(0),
-            np.zeros(0),
-            0,
-        )
         self._dropped_intercept: Any = 0.0  # what the other library's margins lack
-        self._update = TrustRegion(None)
-        self._memory: tuple[Any, ...] = ()
+        self._first_margins = np.zeros(0)
+        self._state: _State | None = None
+        self._round = 0
+
+    @property
+    def _params(self) -> LossParams:
+        return self._loss.params if self._state is None else self._state.params
 
     def _precision(self) -> Any:
         return jax.enable_x64(self._dtype == np.float64)
@@ -132,7 +142,7 @@ class Adapter:
     def __call__(
         self, margins: np.ndarray, training_set: Any = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        n_rows, problem = len(self._data), self._problem
+        n_rows, loss = len(self._data), self._loss
         if len(margins) != n_rows or isinstance(training_set, np.ndarray):
             raise ValueError(
                 "an Adapter is for the `train` function of XGBoost or LightGBM, on its own "
@@ -146,24 +156,21 @@ class Adapter:
             margins = margins + self.intercept
         else:
             self._dropped_intercept = 0.0
-        padded = arrays.for_device(self._by_output(margins).T, len(problem.rows.y), self._dtype).T
+        padded = arrays.for_device(self._by_output(margins).T, len(loss.rows.y), self._dtype).T
         with self._precision():
             if not self._first_margins.size or np.array_equal(padded, self._first_margins):
                 self._begin(padded)
-            static = (*problem[:2], self._update, self._rule)
-            arguments = (problem.rows, self._params, self._memory, self._last, padded)
-            *terms, self._params, self._memory = run_compiled(
-                _next_round, static, *arguments, size=padded.size
-            )
+            arguments = (loss, padded, self._state, self._rules)
+            *terms, self._state = run_briefly(_next_round, *arguments, size=padded.size)
             g, h = (np.asarray(term).T[:n_rows].reshape(np.shape(margins)) for term in terms)
             if not (np.isfinite(g).all() and np.isfinite(h).all()):
                 raise explain_failure(
-                    problem._replace(params=self._params),
+                    loss.with_params(self._params),
                     jnp.asarray(padded),
                     f"round {self._round}",
                     False,
                 )
-        self._last, self._round = padded, self._round + 1
+        self._round += 1
         return g.copy(), h.copy()
 
     def _has_dropped_intercept(self, training_set: Any) -> bool:
@@ -173,18 +180,12 @@ class Adapter:
             return False
         return np.array_equal(training_set.get_base_margin(), offset.astype(np.float32).ravel())
 
-    def _begin(self, margins: np.ndarray) -> None:
-        memory = start.first_memory(TrustRegion(None), self._problem, margins)
-        self._update, self._memory = (
-            TrustRegion(None).specialised(memory),
-            (memory, *self._first_state),
-        )
-        self._params, self._first_margins, self._last, self._round = (
-            self._problem.params,
-            margins,
-            margins,
-            0,
-        )
+    def _begin(self, margins: Any) -> None:
+        traits, trust = start.survey(Auto(), self._loss, margins)
+        self._rules = _Rules(trust_region(Auto(), traits), self._rule)
+        self._state = _State(margins, self._loss.params, self._first_state, trust)
+        self._first_margins = margins
+        self._round = 0
 
     def predict(
         self, margins: ArrayLike, extras: Mapping[str, ArrayLike] | None = None

@@ -8,10 +8,8 @@ import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Float
 
-from jaxboost.boosting import start
-from jaxboost.boosting.problem import Problem, diagonal
-from jaxboost.boosting.trust_memory import IS_ROUGH, RADIUS
-from jaxboost.boosting.trust_region import TrustRegion
+from jaxboost.boosting.loss import BoundLoss, diagonal
+from jaxboost.boosting.trust_state import Auto
 from jaxboost.data.targets import Targets
 from jaxboost.native.xla import protected_jit
 from jaxboost.objectives.bound import precision_for
@@ -22,6 +20,8 @@ from jaxboost.tools.binding import bind
 from jaxboost.tools.report import ERROR, Curves, Finding, Report
 from jaxboost.tools.slices import Slices, choose_rows, take_slices
 from jaxboost.tools.trial import trial_findings
+from jaxboost.training import start
+from jaxboost.training.compilation.stages import frozen_loss
 
 # In typical steps from the intercept. None is round, so that none falls on a kink by chance.
 _DISTANCES = np.outer(np.geomspace(0.0173, 24.7, 24), [1, -1]).ravel()
@@ -61,8 +61,8 @@ def check(
     try:
         with jax.enable_x64(dtype == np.float64):
             problem = bind(objective, data, dtype)
-            intercept, scale, is_rough = _at_intercept(problem, data, objective.n_outputs)
-            in_trial = tuple(trial_findings(objective, data, is_rough))
+            intercept, scale, is_nonsmooth = _at_intercept(problem, data, objective.n_outputs)
+            in_trial = tuple(trial_findings(objective, data, is_nonsmooth))
     except (FloatingPointError, TypeError, ValueError) as error:
         return Report(
             (
@@ -74,7 +74,7 @@ def check(
             )
         )
     # A callback declares the type of its result, so it cannot be tried in another precision.
-    finest = dtype if problem.loss.units[0].has_callback else np.dtype(np.float64)
+    finest = dtype if frozen_loss(problem).units[0].traced.has_callback else np.dtype(np.float64)
     evidence, curves = _gather(objective, data, intercept, scale, dtype, finest)
     has_true_hessian = objective.curvature in (None, "diagonal", "full")
     with np.errstate(all="ignore"):
@@ -94,18 +94,19 @@ def check(
 
 
 def _at_intercept(
-    problem: Problem, data: Targets, n_outputs: int
+    problem: BoundLoss, data: Targets, n_outputs: int
 ) -> tuple[np.ndarray, np.ndarray, bool]:
     """The intercept, each output's typical step, and whether the loss is rough."""
     intercept = start.choose_intercept(problem, data, n_outputs, None)
     margins = start.constant_margins(intercept, data)
-    _, g, h, _ = protected_jit(problem.expand)(margins)
-    memory = start.first_memory(TrustRegion(None), problem, margins)
-    radius, is_rough = memory[:, RADIUS].astype(np.float64), bool(memory[0, IS_ROUGH])
+    _, g, h, _ = protected_jit(BoundLoss.expand)(problem, margins)
+    traits, state = start.survey(Auto(), problem, margins)
+    radius = np.asarray(state.radius, np.float64)
+    is_nonsmooth = traits.is_nonsmooth
     with np.errstate(all="ignore"):
         newton = np.abs(g).sum(axis=1) / np.abs(diagonal(h)).sum(axis=1)
-    scale = radius if is_rough else np.fmin(radius, newton)
-    return intercept, np.where((scale > 0) & (scale < 1e15), scale, 1), is_rough
+    scale = radius if is_nonsmooth else np.fmin(radius, newton)
+    return intercept, np.where((scale > 0) & (scale < 1e15), scale, 1), is_nonsmooth
 
 
 def _gather(

@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Int64
 
-from jaxboost.boosting.diagnosis import USE_A_LINK, WHERE_TRAP
 from jaxboost.tools.report import NOTE, WARNING, Finding
 from jaxboost.tools.slices import Grid, Slices
+from jaxboost.training.diagnosis import USE_A_LINK, WHERE_TRAP
 
 Places = Bool[np.ndarray, "outputs rows points"]
 

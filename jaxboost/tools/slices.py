@@ -8,11 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int64
 
-from jaxboost.boosting.problem import diagonal
+from jaxboost.boosting.loss import diagonal
 from jaxboost.data.targets import Targets
 from jaxboost.native.xla import protected_jit
 from jaxboost.objectives.objective import Objective
 from jaxboost.tools.binding import bind
+from jaxboost.training.compilation.stages import frozen_loss
 
 Grid = Float[np.ndarray, "outputs rows points"]
 
@@ -53,7 +54,7 @@ def take_slices(
 
         def evaluate(output: Array, moving: Array, at: Array) -> tuple[Array, ...]:
             is_moved = (jnp.arange(n_outputs) == output)[:, None] & moving[None]
-            terms = problem.loss.expand(
+            terms = frozen_loss(problem).expand(
                 problem.rows, jnp.where(is_moved, at[None], base), problem.params
             )
             value = (

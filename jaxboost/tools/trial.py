@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from jaxboost.boosting.fit import Fit
-from jaxboost.boosting.job import checked_params, make_job
-from jaxboost.boosting.setup import set_up
-from jaxboost.boosting.stalls import StalledFit
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.targets import Targets
 from jaxboost.objectives.objective import Objective
 from jaxboost.tools.report import ERROR, NOTE, WARNING, Finding
+from jaxboost.training.fit import Fit
+from jaxboost.training.job import checked_params, make_job
+from jaxboost.training.prepare import prepare
+from jaxboost.training.stalls import StalledFit
 
 _SETTINGS = {"n_estimators": 30, "max_depth": 4}
 _MOST_FEATURES = 8
@@ -27,7 +27,7 @@ def _with_telling_features(data: Targets) -> Dataset:
 
 def _finished_fit(objective: Objective, data: Dataset, update: str) -> Fit:
     params = checked_params(_SETTINGS | {"update": update})
-    fit = Fit(set_up(make_job(objective, params, data)), params)
+    fit = Fit(prepare(make_job(objective, params, data)), params)
     while not fit.is_over:
         fit.advance()
     return fit
@@ -46,7 +46,7 @@ def _what_newton_does(objective: Objective, data: Dataset, auto: Fit) -> str:
     return "stalled" if fall < _LEAST_NEWTON_SHARE * _fall_of_loss(auto) else "trained too"
 
 
-def trial_findings(objective: Objective, targets: Targets, is_rough: bool) -> Iterator[Finding]:
+def trial_findings(objective: Objective, targets: Targets, is_nonsmooth: bool) -> Iterator[Finding]:
     """What happened in the trial. Run this inside `jax.enable_x64` for a fit in float64."""
     data = _with_telling_features(targets)
     try:
@@ -64,7 +64,7 @@ def trial_findings(objective: Objective, targets: Targets, is_rough: bool) -> It
             "the gradient, without checking its steps against the loss."
         )
         yield Finding(NOTE, "unchecked", message)
-    if is_rough:
+    if is_nonsmooth:
         message = (
             "most of the gradient lies where the curvature says little about a useful step. "
             "update='auto' does not rely on it. In a trial fit, 'newton' "

@@ -1,0 +1,86 @@
+"""Compiling a function of arrays for the CPU, unless the same program is already on disk."""
+
+import functools
+import hashlib
+import os
+import pickle
+import platform
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax
+import jaxlib
+from jax.experimental import serialize_executable
+from llvmlite import binding
+
+from jaxboost.native import disk_cache
+from jaxboost.native.host import available_cores
+from jaxboost.native.xla import Options
+
+Function = Callable[..., Sequence[jax.Array]]
+
+
+class Executable(NamedTuple):
+    function: Function
+    key: str | None  # under which it is on disk; None if it is not
+
+
+@functools.cache
+def _machine() -> str:
+    """Describe all that machine code depends on, apart from its program and options."""
+    processor = (binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten())
+    versions = (jax.__version__, jaxlib.__version__, platform.python_version())
+    return repr((processor, versions, os.environ.get("XLA_FLAGS"), available_cores()))
+
+
+def key_of(*parts: object) -> str:
+    """Name an entry that holds for this machine and these parts."""
+    return hashlib.sha256(repr((_machine(), parts)).encode()).hexdigest()
+
+
+def load(key: str) -> Executable | None:
+    """Load a program from the disk, or return None."""
+    payload = disk_cache.read(key)
+    if payload is None:
+        return None
+    try:
+        function = serialize_executable.deserialize_and_load(
+            *pickle.loads(payload), execution_devices=jax.local_devices(backend="cpu")[:1]
+        )
+    except Exception:  # whatever is wrong with the entry, compiling again mends it
+        return None
+    return Executable(function, key)
+
+
+def lower(
+    function: Function, types: Sequence[jax.ShapeDtypeStruct], consumed: tuple[int, ...] = ()
+) -> jax.stages.Lowered:
+    """Trace a function and translate it for XLA. It may reuse the `consumed` arguments' memory."""
+
+    # With one name, and no argument dropped, programs of the same text are interchangeable.
+    def program(*arrays: jax.Array) -> list[jax.Array]:
+        return list(function(*arrays))
+
+    return jax.jit(program, donate_argnums=consumed, keep_unused=True).lower(*types)
+
+
+def compile_lowered(
+    lowered: jax.stages.Lowered, options: Options, min_seconds: float = 0.0
+) -> Executable:
+    """Compile a program, and keep it on disk if that took at least so long."""
+    text = lowered.as_text()
+    # A call back into Python refers to an object of this process.
+    key = None if "callback" in text else key_of(text, options)
+    if key and (executable := load(key)):
+        return executable
+    began = time.perf_counter()
+    function = lowered.compile(dict(options))
+    if key is None or time.perf_counter() - began < min_seconds:
+        return Executable(function, None)
+    try:
+        payload = pickle.dumps(serialize_executable.serialize(function))
+    except (ValueError, NotImplementedError, pickle.PicklingError, jax.errors.JaxRuntimeError):
+        return Executable(function, None)
+    disk_cache.write(key, payload)
+    return Executable(function, key)

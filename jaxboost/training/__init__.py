@@ -1,0 +1,1 @@
+"""Boosting on the host: from the arguments of `train` to a `Model`."""

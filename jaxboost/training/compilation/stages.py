@@ -1,0 +1,218 @@
+"""Running a function in stages, between which Python calls a small program for the loss."""
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Callable, Hashable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Generic, NamedTuple, TypeVar
+
+import jax
+from jaxtyping import PyTree
+
+from jaxboost.boosting.loss import BoundLoss
+from jaxboost.native import disk_cache, executables, staging
+from jaxboost.native.host import core_count
+from jaxboost.objectives.bound import (
+    ALL_TERMS,
+    VALUE_ONLY,
+    WITH_GRADIENT,
+    FrozenLoss,
+    LossParams,
+    Margins,
+    Rows,
+)
+from jaxboost.objectives.expansion import Expansion
+from jaxboost.training.compilation import source, whole
+from jaxboost.training.compilation.store import Store
+
+Result = TypeVar("Result")
+
+_HESSIAN_PRODUCT = 0  # in place of a number of terms
+# Up to so much arithmetic, computing all terms costs less than compiling a program for fewer. The
+# value is needed in every round, and the gradient alone mostly before the first.
+_MAX_SPARE_WORK = {VALUE_ONLY: 4e6, WITH_GRADIENT: 2e7}
+
+
+@jax.tree_util.register_static
+class _Request(NamedTuple):
+    """What a stage asks of a loss."""
+
+    loss: int  # its place among the function's arguments
+    n_terms: int
+    shape: tuple[int, ...]  # of the margins
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Placeholder:
+    """A `LossFunction` of which only the shapes of the results are known."""
+
+    index: int
+    has_matrices: bool
+    has_open_loop: bool
+
+    def expand_off_zero(
+        self, rows: Rows, margins: Margins, params: LossParams, n_terms: int
+    ) -> Expansion:
+        n_outputs, n_rows = margins.shape
+        curvature_shape = (n_outputs, *margins.shape) if self.has_matrices else margins.shape
+        shapes = [(n_rows,), margins.shape, curvature_shape, (len(params), n_rows)]
+        terms: list[PyTree] = self._call(n_terms, shapes[:n_terms], rows, params, margins)
+        return Expansion(*terms, *[None] * (ALL_TERMS - n_terms))
+
+    def hessian_product(
+        self, rows: Rows, margins: Margins, params: LossParams, direction: Margins
+    ) -> Margins:
+        return self._call(_HESSIAN_PRODUCT, [margins.shape], rows, params, margins, direction)[0]
+
+    def _call(
+        self,
+        n_terms: int,
+        shapes: list[tuple[int, ...]],
+        rows: Rows,
+        params: LossParams,
+        *margins: Margins,
+    ) -> list[jax.Array]:
+        request = _Request(self.index, n_terms, margins[0].shape)
+        results = [jax.ShapeDtypeStruct(shape, margins[0].dtype) for shape in shapes]
+        arrays = jax.tree.leaves((rows.y, rows.weight, rows.extras, params, margins))
+        return staging.outside_call(request, results, *arrays)
+
+
+def _is_loss(node: object) -> bool:
+    return isinstance(node, BoundLoss)
+
+
+def losses_in(arguments: PyTree) -> list[BoundLoss]:
+    return [node for node in jax.tree.leaves(arguments, _is_loss) if _is_loss(node)]
+
+
+def frozen_loss(loss: BoundLoss) -> FrozenLoss:
+    assert isinstance(loss.function, FrozenLoss)
+    return loss.function
+
+
+def without_losses(arguments: PyTree) -> PyTree:
+    """Put placeholders for the losses, so that nothing is left by which two could differ."""
+    nodes, structure = jax.tree.flatten(arguments, _is_loss)
+    places = [place for place, node in enumerate(nodes) if _is_loss(node)]
+    for index, place in enumerate(places):
+        loss = nodes[place]
+        placeholder = _Placeholder(index, loss.function.has_matrices, loss.function.has_open_loop)
+        rows = loss.rows if loss.shares_hyper else loss.rows._replace(hyper={})
+        nodes[place] = dataclasses.replace(loss, function=placeholder, rows=rows)
+    return jax.tree.unflatten(structure, nodes)
+
+
+def _answer(request: _Request, function: FrozenLoss, rows: Rows, per_call: PyTree) -> PyTree:
+    """Compute what a stage asked for. A stage may have chosen some of the rows."""
+    y, weight, extras, params, (margins, *direction) = per_call
+    rows = rows._replace(y=y, weight=weight, extras=extras)
+    if request.n_terms == _HESSIAN_PRODUCT:
+        return function.hessian_product(rows, margins, params, *direction)
+    return function.expand_off_zero(rows, margins, params, request.n_terms)
+
+
+def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature, list[jax.Array]]:
+    """Describe the program that answers a request, and give its arguments that never change."""
+    function, rows = frozen_loss(loss), loss.rows
+    n_outputs, n_rows = request.shape
+    n_terms = request.n_terms
+    is_trained_on = request.loss == 0  # other sets are only ever scored
+    if is_trained_on and function.work(rows, n_rows) < _MAX_SPARE_WORK.get(n_terms, 0):
+        n_terms = ALL_TERMS
+
+    def for_rows(column: jax.Array) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((n_rows, *column.shape[1:]), column.dtype)
+
+    margins = jax.ShapeDtypeStruct(request.shape, rows.dtype)
+    per_call = (
+        *jax.tree.map(for_rows, (rows.y, rows.weight, rows.extras)),
+        loss.params,
+        (margins, margins) if n_terms == _HESSIAN_PRODUCT else (margins,),
+    )
+    fixed = (function, rows._replace(y=None, weight=None, extras=None))
+    arguments = (_Request(0, n_terms, request.shape), *fixed, per_call)
+    signature = whole.signature_of(_answer, arguments, n_outputs * n_rows, is_brief=True)
+    return signature, jax.tree.leaves(fixed)
+
+
+class _LossPrograms(dict[Hashable, executables.Function]):
+    """The programs that answer a plan's requests. Each is compiled when it is first called for."""
+
+    def __init__(self, losses: list[BoundLoss]) -> None:
+        self._losses = losses
+
+    def __missing__(self, request: _Request) -> executables.Function:
+        signature, fixed = loss_signature(self._losses[request.loss], request)
+        self[request] = functools.partial(whole.program_for(signature).function, *fixed)
+        return self[request]
+
+
+class _Staged(NamedTuple):
+    plan: staging.Plan
+    stages: list[executables.Executable]
+    result_structure: PyTree
+
+
+plans: Store[_Staged | None] = Store(128)
+
+
+def _load(key: str) -> _Staged | None:
+    payload = disk_cache.read(key)
+    if payload is None:
+        return None
+    plan, stage_keys, result_structure = pickle.loads(payload)
+    with ThreadPoolExecutor(core_count()) as pool:
+        stages = [stage for stage in pool.map(executables.load, stage_keys) if stage]
+    return _Staged(plan, stages, result_structure) if len(stages) == len(stage_keys) else None
+
+
+def _compile(signature: whole.Signature) -> _Staged | None:
+    try:
+        traced, shapes = jax.make_jaxpr(signature.of_arrays, return_shape=True)(*signature.shapes)
+        plan, sources = staging.cut(traced)
+    except NotImplementedError:
+        return None  # a user's part differentiates or batches the loss, or has a side effect
+    # Lowering needs Python, but XLA can compile earlier stages meanwhile.
+    with ThreadPoolExecutor(core_count()) as pool:
+        compiling = [
+            pool.submit(executables.compile_lowered, executables.lower(*source), signature.options)
+            for source in sources
+        ]
+    return _Staged(plan, [stage.result() for stage in compiling], jax.tree.structure(shapes))
+
+
+def _load_or_compile(signature: whole.Signature) -> _Staged | None:
+    key = source.key_for(signature)
+    staged = _load(key) if key else None
+    if staged is not None:
+        return staged
+    staged = _compile(signature)
+    if key and staged and all(stage.key for stage in staged.stages):
+        stage_keys = [stage.key for stage in staged.stages]
+        disk_cache.write(key, pickle.dumps((staged.plan, stage_keys, staged.result_structure)))
+    return staged
+
+
+class Run(NamedTuple, Generic[Result]):
+    result: Result
+    n_calls: int
+
+
+def run(function: Callable[..., Result], arguments: PyTree, size: int) -> Run[Result] | None:
+    """Compute `function(*arguments)` in stages; None if it cannot be cut into any."""
+    shared = without_losses(arguments)
+    signature = whole.signature_of(function, shared, size)
+    staged = plans.get(signature, lambda: _load_or_compile(signature))
+    if staged is None:
+        return None
+    arrays = jax.tree.leaves(shared)
+    if any(isinstance(instruction, staging.Loop) for instruction in staged.plan.instructions):
+        arrays = jax.device_put(arrays)  # or each turn would do it again
+    programs = [stage.function for stage in staged.stages]
+    results, n_calls = staging.run(
+        staged.plan, programs, _LossPrograms(losses_in(arguments)), arrays
+    )
+    return Run(jax.tree.unflatten(staged.result_structure, results), n_calls)

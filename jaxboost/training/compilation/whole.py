@@ -1,0 +1,113 @@
+"""Compiling a function, with its loss inside, as one program."""
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from jaxboost.native import executables, xla
+from jaxboost.training.compilation.options import cpu_options
+from jaxboost.training.compilation.store import Store
+from jaxboost.trees.kernels import on_cpu
+
+Result = TypeVar("Result")
+
+_MIN_SECONDS_TO_KEEP = 0.2  # a quicker compilation would only crowd the disk
+
+
+class Signature(NamedTuple):
+    """All that a compiled function depends on."""
+
+    function: Callable[..., PyTree]
+    structure: Hashable  # of the arguments, with their static fields
+    types: tuple[tuple[tuple[int, ...], np.dtype], ...]
+    options: xla.Options
+    settings: tuple[Hashable, ...]  # JAX's own
+
+    @property
+    def shapes(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype in self.types]
+
+    def of_arrays(self, *arrays: jax.Array) -> PyTree:
+        """Call the function on the leaves of its arguments."""
+        return self.function(*jax.tree.unflatten(self.structure, arrays))  # type: ignore[arg-type]
+
+
+class Program(NamedTuple):
+    function: executables.Function
+    result_structure: PyTree
+
+
+programs: Store[Program] = Store(128)
+_jitted: Store[Callable[..., PyTree]] = Store(64)
+
+
+def is_on_first_cpu() -> bool:
+    """Tell whether arrays are on the one device for which programs are compiled ahead of time."""
+    return on_cpu() and jax.default_device.value is None
+
+
+def signature_of(
+    function: Callable[..., PyTree], arguments: PyTree, size: int, is_brief: bool = False
+) -> Signature:
+    arrays, structure = jax.tree.flatten(arguments)
+    return Signature(
+        function=function,
+        structure=structure,
+        types=tuple((array.shape, array.dtype) for array in arrays),
+        options=cpu_options(size, is_brief) if on_cpu() else (),
+        settings=(jax.enable_x64.value, jax.default_matmul_precision.value),
+    )
+
+
+def is_compiled(signature: Signature) -> bool:
+    return signature in programs
+
+
+def program_for(signature: Signature, n_consumed: int = 0) -> Program:
+    """Find or compile the program, as a function of the leaves of the arguments."""
+
+    def make() -> Program:
+        structures = []
+
+        def of_arrays(*arrays: jax.Array) -> list[jax.Array]:
+            results, structure = jax.tree.flatten(signature.of_arrays(*arrays))
+            structures.append(structure)
+            return results
+
+        lowered = executables.lower(of_arrays, signature.shapes, tuple(range(n_consumed)))
+        executable = executables.compile_lowered(lowered, signature.options, _MIN_SECONDS_TO_KEEP)
+        return Program(executable.function, structures[0])
+
+    return programs.get(signature, make)
+
+
+def run(
+    function: Callable[..., Result],
+    arguments: tuple[PyTree, ...],
+    size: int,
+    *,
+    is_brief: bool = False,
+    consumes_first: bool = False,
+    is_spread: bool = False,
+) -> Result:
+    """Compute `function(*arguments)`. If they are spread over a mesh, say so."""
+    signature = signature_of(function, arguments, size, is_brief)
+    is_debugged = jax.config.jax_disable_jit or jax.debug_nans.value or jax.debug_infs.value
+    if is_spread or is_debugged or not is_on_first_cpu():
+
+        def jit() -> Callable[..., PyTree]:
+            # JAX keeps compiled code for as long as the function lives, so each has its own.
+            return jax.jit(
+                functools.partial(function),
+                donate_argnums=(0,) if consumes_first else (),
+                compiler_options=dict(signature.options),
+            )
+
+        return _jitted.get(signature, jit)(*arguments)
+    program = program_for(signature, len(jax.tree.leaves(arguments[0])) if consumes_first else 0)
+    results = program.function(*jax.tree.leaves(arguments))
+    return jax.tree.unflatten(program.result_structure, results)

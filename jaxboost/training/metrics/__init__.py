@@ -1,0 +1,1 @@
+"""Scores of predictions, other than the loss."""
