@@ -106,7 +106,7 @@ def _search_within_limit(
 
 
 class _Bracket(NamedTuple):
-    """The best step size so far lies between `low` and `high`. It is 0 until one lowers the loss."""
+    """The best step size so far, between `low` and `high`. It is 0 until one lowers the loss."""
 
     low: StepSizes
     best: StepSizes

@@ -85,7 +85,7 @@ def _binned(ensemble: Ensemble, X: Any) -> Binned:
 def predict(
     ensemble: Ensemble, X: ArrayLike | Binned, *, base_margin: ArrayLike | None = None
 ) -> Float[Array, "rows *outputs"]:
-    """Compute the margins of an array of numbers, or of any table that has been through `binned`."""
+    """Compute the margins of an array of numbers, or of a table that `binned` has read."""
     if ensemble.needs_base_margin and base_margin is None:
         raise ValueError("the ensemble was fitted with a base_margin, so it needs one here too")
     return _margins(ensemble, _binned(ensemble, X), base_margin)

@@ -32,7 +32,7 @@ _REPLACEABLE = tuple(name for name in TRACED if name != "max_depth")  # which si
 
 
 def as_margins(name: str, values: ArrayLike, shape: tuple[int, int], n_padded: int) -> Margins:
-    """Go from one entry per row, as users hold margins, to the padded array of `(outputs, rows)`."""
+    """Go from an entry per row, as users hold margins, to a padded array of `(outputs, rows)`."""
     n_outputs, n_rows = shape
     if np.shape(values) != ((n_rows,) if n_outputs == 1 else (n_rows, n_outputs)):
         raise ValueError(

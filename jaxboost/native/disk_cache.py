@@ -66,7 +66,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, payload: bytes) -> None:
-    """Store an entry if that is possible, and now and then drop those that were used longest ago."""
+    """Store an entry if possible, and now and then drop those that were used longest ago."""
     folder = _folder()
     if folder is None:
         return

@@ -16,6 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 
 Slot = int
@@ -113,6 +114,50 @@ def run(
 
     n_calls = follow(plan.instructions)
     return [slots[slot] for slot in plan.results], n_calls
+
+
+def link(
+    plan: Plan,
+    stages: Sequence[Function],
+    outside: Mapping[Hashable, Function],
+    arguments: Sequence[jax.Array],
+    never: jax.Array,
+) -> list[jax.Array]:
+    """Follow a plan under `jit`, to make one program that rounds exactly as `run` does.
+
+    XLA fuses a product into a sum wherever it can, which saves a rounding. So every function stays
+    a call, into which nothing is fused, and keeps any spare results. `never` must be a traced False.
+    """
+
+    def call(function: Function, inputs: list[jax.Array], n_wanted: int) -> list[jax.Array]:
+        first, *others = jax.jit(lambda *arrays: function(*arrays))(*inputs)
+        results = [set_xla_metadata(first, inlineable="false"), *others]
+        for spare in results[n_wanted:]:
+            if spare.size:
+                results[0] = jnp.where(never, spare.ravel()[0], results[0])
+        return results[:n_wanted]
+
+    def follow(instructions: list[Any], slots: dict[Slot, jax.Array]) -> dict[Slot, jax.Array]:
+        for instruction in instructions:
+            if type(instruction) is Loop:
+                outputs, values = instruction.carried, repeat(instruction, slots)
+            else:
+                name, inputs, outputs = instruction
+                function = stages[name] if type(instruction) is Stage else outside[name]
+                values = call(function, [slots[slot] for slot in inputs], len(outputs))
+            slots = slots | dict(zip(outputs, values, strict=True))
+        return slots
+
+    def repeat(loop: Loop, slots: dict[Slot, jax.Array]) -> list[jax.Array]:
+        def turn(carried: list[jax.Array]) -> list[jax.Array]:
+            after = follow(loop.body, slots | dict(zip(loop.carried, carried, strict=True)))
+            return [after[slot] for slot in loop.nexts]
+
+        firsts = [slots[slot] for slot in loop.firsts]
+        return lax.while_loop(lambda carried: carried[0], turn, firsts)
+
+    slots = follow(plan.instructions, dict(enumerate(arguments)))
+    return [slots[slot] for slot in plan.results]
 
 
 def cut(traced: core.ClosedJaxpr) -> tuple[Plan, list[Source]]:

@@ -308,9 +308,6 @@ def freeze(
     objective: Objective, rows: Rows, needs_curvature: bool = True, lifts_literals: bool = True
 ) -> FrozenLoss:
     """Trace the objective, as it is now, for the NumPy arrays that `make_rows` gave."""
-    import os
-
-    lifts_literals &= not os.environ.get("NOLIFT")
     if rows.groups is not None:
         examples = [np.asarray(bucket.rows[0]) for bucket in rows.groups.buckets]
         units = [

@@ -74,7 +74,7 @@ class Fit:
             self._affordable_rounds = _SECONDS_PER_CHUNK * (self.n_rounds - n_before) / seconds
 
     def request(self) -> ChunkRequest:
-        """Ask for the next chunk. It runs no round that early stopping or a callback could prevent."""
+        """Ask for a chunk, with no round that early stopping or a callback could prevent."""
         job, stopping = self.prepared.job, self.stopping
         n_rounds = 1 if self.callbacks else min(max(int(self._affordable_rounds), 1), MAX_ROUNDS)
         n_rounds = 0 if self.is_over else min(n_rounds, self.params.n_estimators - self.n_rounds)

@@ -1,6 +1,6 @@
 """Making parts of a round from users' plain functions. `docs/parts.md` has the contracts.
 
-Each is traced as it is now, like a loss, so that an edit takes effect and a repeat compiles nothing.
+Each is traced as it is now, like a loss, so an edit takes effect and a repeat compiles nothing.
 """
 
 from collections.abc import Callable, Mapping

@@ -1,4 +1,4 @@
-"""What a model keeps of a fit's state, so that continuing it is the same as never having stopped."""
+"""What a model keeps of a fit's state, so that continuing is the same as never stopping."""
 
 from typing import NamedTuple
 

@@ -4,6 +4,8 @@ Validation, the traced `Hyperparams`, what a sweep's members can share, and the 
 come from it. After editing it, run `python -m jaxboost.training.reference`.
 """
 
+from __future__ import annotations  # so that the types can be shown as they are written
+
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -158,7 +160,7 @@ class Params:
     )
     safeguard: str | Function = _param(
         "clip",
-        "What Newton steps do with a Hessian that is not positive: a name, or a function of (g, h).",
+        "What becomes of a Hessian that is not positive: a name, or a function of (g, h).",
         choices=tuple(SAFEGUARDS),
         takes=(Callable,),
         needs=_GUARDED,
@@ -265,7 +267,7 @@ class Params:
         is_whole=True,
         is_for_linear=True,
     )
-    early_stopping_metric: object = _param(
+    early_stopping_metric: Any = _param(
         None, "The metric to watch; by default the loss.", is_for_linear=True
     )
 

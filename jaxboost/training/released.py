@@ -66,7 +66,7 @@ def as_released(job: Job) -> Job:
         return job
     loss, *_ = bind(job, [job.data, *job.eval_sets.values()])
     offset = start.constant_margins(np.zeros(job.objective.n_outputs, job.dtype), job.data)
-    intercept = whole.run(_descend, (loss, offset, _guesses(job)), offset.size, is_brief=True)
+    intercept = whole.run(_descend, (loss, offset, _guesses(job)), offset.size)
     return job._replace(params=dataclasses.replace(job.params, base_score=np.asarray(intercept)))
 
 

@@ -29,7 +29,7 @@ def _has_edge(probe: Probe, max_radius: PerOutput) -> bool:
 
 
 def is_near_edge(loss: BoundLoss, first_margins: HostMargins, margins: HostMargins) -> bool:
-    """Tell whether some row has gone most of the way from its start to the edge of the loss's domain."""
+    """Tell whether some row has gone most of the way from its start to the domain's edge."""
     with np.errstate(all="ignore"):
         probe = Probe(loss, first_margins, keeps_rows=False)
         return not np.isfinite(probe.moved((margins - first_margins) / _NEAR_SHARE).loss)

@@ -134,19 +134,23 @@ def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature,
     )
     fixed = (function, rows._replace(y=None, weight=None, extras=None))
     arguments = (_Request(0, n_terms, request.shape), *fixed, per_call)
-    signature = whole.signature_of(_answer, arguments, n_outputs * n_rows, is_brief=True)
+    signature = whole.signature_of(_answer, arguments, n_outputs * n_rows)
     return signature, jax.tree.leaves(fixed)
 
 
 class _LossPrograms(dict[Hashable, executables.Function]):
     """The programs that answer a plan's requests. Each is compiled when it is first called for."""
 
-    def __init__(self, losses: list[BoundLoss]) -> None:
+    def __init__(self, losses: list[BoundLoss], is_traced: bool = False) -> None:
         self._losses = losses
+        self._is_traced = is_traced
 
     def __missing__(self, request: _Request) -> executables.Function:
         signature, fixed = loss_signature(self._losses[request.loss], request)
-        self[request] = functools.partial(whole.program_for(signature).function, *fixed)
+        if self._is_traced:
+            self[request] = lambda *arrays: jax.tree.leaves(signature.of_arrays(*fixed, *arrays))
+        else:
+            self[request] = functools.partial(whole.program_for(signature).function, *fixed)
         return self[request]
 
 
@@ -169,10 +173,15 @@ def _load(key: str) -> _Staged | None:
     return _Staged(plan, stages, result_structure) if len(stages) == len(stage_keys) else None
 
 
+def _cut(signature: whole.Signature) -> tuple[staging.Plan, list[staging.Source], PyTree]:
+    """Trace a function and cut it into stages. Also gives the structure of its result."""
+    traced, shapes = jax.make_jaxpr(signature.of_arrays, return_shape=True)(*signature.shapes)
+    return *staging.cut(traced), jax.tree.structure(shapes)
+
+
 def _compile(signature: whole.Signature) -> _Staged | None:
     try:
-        traced, shapes = jax.make_jaxpr(signature.of_arrays, return_shape=True)(*signature.shapes)
-        plan, sources = staging.cut(traced)
+        plan, sources, result_structure = _cut(signature)
     except NotImplementedError:
         return None  # a user's part differentiates or batches the loss, or has a side effect
     # Lowering needs Python, but XLA can compile earlier stages meanwhile.
@@ -181,7 +190,7 @@ def _compile(signature: whole.Signature) -> _Staged | None:
             pool.submit(executables.compile_lowered, executables.lower(*source), signature.options)
             for source in sources
         ]
-    return _Staged(plan, [stage.result() for stage in compiling], jax.tree.structure(shapes))
+    return _Staged(plan, [stage.result() for stage in compiling], result_structure)
 
 
 def _load_or_compile(signature: whole.Signature) -> _Staged | None:
@@ -216,3 +225,22 @@ def run(function: Callable[..., Result], arguments: PyTree, size: int) -> Run[Re
         staged.plan, programs, _LossPrograms(losses_in(arguments)), arrays
     )
     return Run(jax.tree.unflatten(staged.result_structure, results), n_calls)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Linked:
+    """A function whose stages are to be joined, with its losses, into one program."""
+
+    function: Callable[..., PyTree]
+
+
+def run_linked(first: PyTree, others: PyTree, linked: Linked, never: jax.Array) -> PyTree:
+    """Compute `linked.function(first, *others)` under `jit`, to the same bits as `run` does."""
+    arguments = (first, *others)
+    shared = without_losses(arguments)
+    plan, sources, result_structure = _cut(whole.signature_of(linked.function, shared, 0))
+    losses = _LossPrograms(losses_in(arguments), is_traced=True)
+    functions = [source.function for source in sources]
+    results = staging.link(plan, functions, losses, jax.tree.leaves(shared), never)
+    return jax.tree.unflatten(result_structure, results)

@@ -45,20 +45,19 @@ programs: Store[Program] = Store(128)
 _jitted: Store[Callable[..., PyTree]] = Store(64)
 
 
-def is_on_first_cpu() -> bool:
-    """Tell whether arrays are on the one device for which programs are compiled ahead of time."""
-    return on_cpu() and jax.default_device.value is None
+def compiles_ahead() -> bool:
+    """Tell whether programs can be compiled ahead of time, and so be kept on disk."""
+    is_debugged = jax.config.jax_disable_jit or jax.debug_nans.value or jax.debug_infs.value
+    return on_cpu() and jax.default_device.value is None and not is_debugged
 
 
-def signature_of(
-    function: Callable[..., PyTree], arguments: PyTree, size: int, is_brief: bool = False
-) -> Signature:
+def signature_of(function: Callable[..., PyTree], arguments: PyTree, size: int) -> Signature:
     arrays, structure = jax.tree.flatten(arguments)
     return Signature(
         function=function,
         structure=structure,
         types=tuple((array.shape, array.dtype) for array in arrays),
-        options=cpu_options(size, is_brief) if on_cpu() else (),
+        options=cpu_options(size) if on_cpu() else (),
         settings=(jax.enable_x64.value, jax.default_matmul_precision.value),
     )
 
@@ -90,14 +89,12 @@ def run(
     arguments: tuple[PyTree, ...],
     size: int,
     *,
-    is_brief: bool = False,
     consumes_first: bool = False,
     is_spread: bool = False,
 ) -> Result:
     """Compute `function(*arguments)`. If they are spread over a mesh, say so."""
-    signature = signature_of(function, arguments, size, is_brief)
-    is_debugged = jax.config.jax_disable_jit or jax.debug_nans.value or jax.debug_infs.value
-    if is_spread or is_debugged or not is_on_first_cpu():
+    signature = signature_of(function, arguments, size)
+    if is_spread or not compiles_ahead():
 
         def jit() -> Callable[..., PyTree]:
             # JAX keeps compiled code for as long as the function lives, so each has its own.
