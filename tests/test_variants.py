@@ -17,6 +17,7 @@ from experiments import datasets
 from jaxboost import functional as F
 from jaxboost.boosting.params import Params, settings_of
 from jaxboost.boosting.row_samplers import SAMPLERS
+from tests.reference_auto import grow_tree
 from tests.support import assert_same_trees, classification, log_loss, regression, squared, table
 
 BASE = {"n_estimators": 6, "learning_rate": 0.4, "base_score": 0.0}
@@ -53,8 +54,9 @@ def test_predictions_match_xgboost(data, params):
     peer.fit(X, y, sample_weight=weight)
     np.testing.assert_allclose(ours.predict(X), peer.predict(X), atol=1e-4)
     if params.get("tree_method") == "exact":
-        between = np.clip(X[:500] + np.float32(0.01), -2, 2)
-        assert np.mean(np.abs(ours.predict(between) - peer.predict(between)) < 1e-4) > 0.9
+        # Rows that training did not see show where in its gap each threshold lies.
+        between = X[:500] + np.float32(0.01)
+        np.testing.assert_allclose(ours.predict(between), peer.predict(between), atol=1e-4)
 
 
 def test_dart_that_drops_everything_matches_xgboost():
@@ -72,6 +74,47 @@ def test_dart_that_drops_everything_matches_xgboost():
             xgb.XGBRegressor(**params),
         )
         np.testing.assert_allclose(ours.predict(X), theirs.fit(X, y).predict(X), atol=1e-4)
+
+
+@pytest.mark.parametrize("normalize_type", ["tree", "forest"])
+def test_dart_at_a_partial_rate_against_a_plain_loop(normalize_type):
+    X, y = coarse(missing=0)
+    n_rounds = 16
+    rate = 0.4
+    model = jb.train(
+        squared,
+        X,
+        y,
+        update="newton",
+        booster="dart",
+        rate_drop=0.3,
+        normalize_type=normalize_type,
+        n_estimators=n_rounds,
+        learning_rate=rate,
+        max_depth=3,
+        base_score=0.5,
+    )
+    dropping_round, dropped_round = model.contents.drops.T
+    assert (dropped_round < dropping_round).all()
+    assert len(dropped_round) / sum(range(n_rounds)) == pytest.approx(0.3, abs=0.1)
+    # Some later rounds drop nothing, some one round, and some several.
+    assert {0, 1, 2} <= set(np.bincount(dropping_round)[1:])
+
+    outputs = np.zeros((n_rounds, len(y)))  # what each round's tree now adds to each row
+    expected = []
+    for round_number in range(n_rounds):
+        dropped = dropped_round[dropping_round == round_number]
+        g = 0.5 + outputs.sum(axis=0) - outputs[dropped].sum(axis=0) - y
+        h = np.ones(len(y))
+        for rows in grow_tree(X, g, h, np.arange(len(y)), depth=3, l2=1, min_curvature=1):
+            outputs[round_number, rows] = -rate * g[rows].sum() / (h[rows].sum() + 1)
+        if len(dropped):
+            k = len(dropped) if normalize_type == "tree" else 1
+            outputs[dropped] *= k / (k + rate)
+            outputs[round_number] /= k + rate
+        expected.append(0.5 + outputs.sum(axis=0))
+    np.testing.assert_allclose(list(model.staged_predict(X)), expected, atol=1e-5)
+    np.testing.assert_allclose(model.predict(X), expected[-1], atol=1e-5)
 
 
 def test_hybrid_with_exact_search_is_scikit_learns_classifier():
