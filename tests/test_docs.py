@@ -29,15 +29,27 @@ def test_examples(name, tmp_path, monkeypatch):
     plt.close("all")
 
 
-def test_every_public_name_and_parameter_is_documented():
+def test_every_public_name_is_documented():
     manual = "\n".join(PAGES.values())
-    names = [
-        *dir(jb),
-        *jb.functional.__all__,
-        *jb.objectives.__all__,
-        *(field.name for field in dataclasses.fields(Params)),
-    ]
+    names = [*dir(jb), *jb.functional.__all__, *jb.objectives.__all__]
     assert [name for name in names if not re.search(rf"[`.]{name}\b", manual)] == []
+
+
+def parameters_named_in(page):
+    """The names that a page's prose gives as `name` or `name=value`. Examples explain nothing."""
+    prose = re.sub(r"```.*?```", "", page, flags=re.DOTALL)
+    spans = re.findall(r"`([^`]+)`", prose)
+    return {span.partition("=")[0] for span in spans}
+
+
+def test_every_parameter_is_documented():
+    documented = set().union(*map(parameters_named_in, PAGES.values()))
+    assert {field.name for field in dataclasses.fields(Params)} - documented == set()
+
+
+def test_a_lookalike_does_not_document_a_parameter():
+    page = "`adam.update`, `update.py`, `gamma`, `booster='dart'`\n```python\nf(update=1)\n```"
+    assert parameters_named_in(page) & {"update", "gamma", "booster"} == {"gamma", "booster"}
 
 
 def test_demo(tmp_path, capsys):
