@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test lint docs bench keywords
 
 demo: $(VENV)/has-experiments
 	$(VENV)/bin/python -m experiments.quickstart
@@ -17,6 +17,9 @@ lint: $(VENV)/has-lint
 
 docs: $(VENV)/has-docs
 	$(VENV)/bin/mkdocs build
+
+keywords: $(VENV)/has-lint
+	$(VENV)/bin/python -c "import jaxboost.training.reference as r; r.write_keywords()"
 
 bench: $(VENV)/has-benchmarks
 	$(VENV)/bin/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/newest xgboost-cpu

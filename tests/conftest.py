@@ -1,3 +1,7 @@
+import os
+import shutil
+import tempfile
+
 import jax
 import pytest
 from hypothesis import settings
@@ -10,6 +14,10 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
 def pytest_configure(config):
+    # A run's workers share compiled stages with each other, but not with earlier runs.
+    if "JAXBOOST_CACHE_DIR" not in os.environ:
+        folder = os.environ["JAXBOOST_CACHE_DIR"] = tempfile.mkdtemp(prefix="jaxboost-tests-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
     config.addinivalue_line("markers", "real_data: reads the folder that JAXBOOST_DATA names")
 
 

@@ -9,9 +9,9 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 import jaxboost as jb
 from jaxboost import functional as F
-from jaxboost.training.fingerprint import fingerprint
 from jaxboost.data import released
 from jaxboost.data.on_device import cuts_on_device
+from jaxboost.training.fingerprint import fingerprint
 from tests.models.write import frame
 from tests.support import classification, log_loss, regression, squared
 

@@ -99,7 +99,7 @@ def test_a_first_order_update_asks_for_no_curvature():
 
     objective = jb.Objective(lambda pred, y: (pred - y) ** 2 / 2, curvature=curvature)
     task = jb.functional.prepare(objective, X, REAL, update="gradient")
-    assert "callback" not in str(task.method.loss.units[0].jaxpr)
+    assert "callback" not in str(task.loss.function.units[0].traced.jaxpr)
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxboost as jb
-from jaxboost.training.compilation import run_compiled
 from jaxboost.objectives.wide_log1p import log1p
+from jaxboost.training.compilation import whole
 from jaxboost.trees import kernels, sums
 from jaxboost.trees.kernels import cpu
 from jaxboost.trees.kernels.layout import LEFT
@@ -118,11 +118,11 @@ def test_a_cpu_without_wide_vectors_bins_and_predicts_alike(tmp_path):
 
 
 def test_two_sums_that_share_a_factor_are_compiled_correctly():
-    def both(_, factor, first, second):
+    def both(factor, first, second):
         return (factor[:, None, None, None] * first).sum(0) + (
             factor[:, None, None, None] * second
         ).sum(0)
 
     arguments = np.float32([2, 3]), *np.random.default_rng(0).random((2, 2, 4, 1, 1024), np.float32)
-    found = run_compiled(both, None, *arguments, size=1 << 16)
-    np.testing.assert_allclose(found, both(None, *arguments), rtol=1e-5)
+    found = whole.run(both, arguments, size=1 << 16)
+    np.testing.assert_allclose(found, both(*arguments), rtol=1e-5)

@@ -12,8 +12,8 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.training import compilation
 from jaxboost.native import compiler, host, team
+from jaxboost.training.compilation.options import cpu_options
 from tests.support import (
     ROOT,
     assert_same_trees,
@@ -255,7 +255,7 @@ def test_n_jobs_reaches_the_kernels_and_xla():
         seen = []
 
         def look(progress):
-            passes = dict(compilation._cpu_options(10**6, False)).get("xla_disable_hlo_passes", "")
+            passes = dict(cpu_options(10**6)).get("xla_disable_hlo_passes", "")
             seen.append((team._memory[team._THREADS], "parallel" not in passes))
 
         jb.train(squared, *regression(), n_estimators=1, callbacks=look, n_jobs=n_jobs)

@@ -11,9 +11,10 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import jaxboost as jb
-from jaxboost.training import chunks
-from jaxboost.training.fit import Fit
 from jaxboost.studies import tables
+from jaxboost.training import chunks
+from jaxboost.training.compilation import stages
+from jaxboost.training.fit import Fit
 from tests.support import classification, log_loss, regression, squared
 
 SHORT = {"n_estimators": 40, "early_stopping_rounds": 3, "cv": 3}
@@ -52,6 +53,7 @@ def test_members_equal_fits_run_alone(batch_size):
 
 
 def test_one_compile_for_numbers_depths_and_folds(monkeypatch):
+    stages.plans.clear()
     traces, step = [], chunks.step
     monkeypatch.setattr(chunks, "step", lambda *arguments: traces.append(1) or step(*arguments))
     objective = jb.Objective(lambda pred, y, k: 0.123 * k * (pred - y) ** 2, hyper={"k": 1})

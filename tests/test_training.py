@@ -10,7 +10,8 @@ import pytest
 import sklearn.metrics
 
 import jaxboost as jb
-from jaxboost.boosting import sampling
+from jaxboost.boosting import draws
+from jaxboost.training.compilation import whole
 from tests.support import assert_same_trees, classification, constant, log_loss, regression, squared
 
 
@@ -30,21 +31,17 @@ def recorded_compilations():
 
 
 @pytest.mark.parametrize("update", ["auto", "newton"])
-def test_settings_never_recompile(update, monkeypatch):
-    from jaxboost.training import chunks
-
-    traces, step = [], chunks.step
-    monkeypatch.setattr(chunks, "step", lambda *arguments: traces.append(1) or step(*arguments))
-
-    def fit(n_rows=500, power=2.0, **params):
+def test_numbers_never_recompile(update):
+    def fit(n_rows=500, power=2.0, literal=0.123, **params):
         objective = jb.Objective(
-            lambda pred, y, power: 0.123 * power * (pred - y) ** 2, hyper={"power": power}
+            lambda pred, y, power: literal * power * (pred - y) ** 2, hyper={"power": power}
         )
         return jb.train(objective, *regression(n_rows), update=update, **params)
 
+    whole.programs.clear()
     with recorded_compilations() as first:
         fit(n_estimators=2)
-    assert first and len(traces) == 1
+    assert first
     changes = {
         "n_estimators": 300,
         "learning_rate": 1,
@@ -59,13 +56,15 @@ def test_settings_never_recompile(update, monkeypatch):
         "colsample_bynode": 0.5,
         "random_state": 7,
         "power": 3,
+        "literal": 7,
+        "max_depth": 8,
         "n_rows": 490,
         "base_score": 1,
     }
     with recorded_compilations() as later:
         for name, value in changes.items():
             fit(**{"n_estimators": 2, name: value})
-    assert not later and len(traces) == 1
+    assert not later
 
 
 def test_an_edited_custom_derivative_is_used():
@@ -254,7 +253,7 @@ def test_subsample_and_seed():
 
 
 def test_every_row_is_as_likely_to_be_sampled():
-    draw = jax.vmap(lambda key: sampling.sample_rows(key, jnp.float32(0.3), jnp.arange(64)))
+    draw = jax.vmap(lambda key: draws.sample_rows(key, jnp.float32(0.3), jnp.arange(64)))
     kept = np.asarray(draw(jnp.arange(20_000, dtype=jnp.uint32)))
     np.testing.assert_allclose(kept.mean(axis=0), 0.3, atol=0.015)
     np.testing.assert_allclose(np.corrcoef(kept.T), np.eye(64), atol=0.04)
@@ -264,7 +263,7 @@ def test_column_samples_are_nested_and_fair():
     bins = jb.Dataset(np.eye(20), np.ones(20)).bins
 
     def draw(seed):
-        allowed = sampling.sample_features(seed, jnp.array([0.5, 0.6, 0.34]), bins)
+        allowed = draws.sample_features(seed, jnp.array([0.5, 0.6, 0.34]), bins, bins.all_sources)
         return jnp.stack([allowed(jnp.arange(64, 128), depth) for depth in range(12)])
 
     masks = np.asarray(jax.jit(jax.vmap(draw))(jnp.arange(200, dtype=jnp.uint32)))

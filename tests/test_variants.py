@@ -1,5 +1,6 @@
 """The rest of the family, against XGBoost, LightGBM and scikit-learn."""
 
+import jax
 import jax.numpy as jnp
 import lightgbm as lgb
 import numpy as np
@@ -15,8 +16,7 @@ from sklearn.tree import DecisionTreeClassifier, DecisionTreeRegressor
 import jaxboost as jb
 from experiments import datasets
 from jaxboost import functional as F
-from jaxboost.training.params import Params, settings_of
-from jaxboost.boosting.row_samplers import SAMPLERS
+from jaxboost.boosting.samplers import SAMPLERS
 from tests.reference_auto import grow_tree
 from tests.support import assert_same_trees, classification, log_loss, regression, squared, table
 
@@ -181,12 +181,11 @@ def test_proposals_are_few_quantiles_of_the_curvature():
 )
 def test_samplers_take_their_share_and_are_unbiased(name, share):
     task = F.prepare(squared, np.zeros((100_000, 1)), np.zeros(100_000), update="gradient")
-    g = jnp.asarray(np.random.default_rng(0).standard_t(3, (1, len(task.rows.y))), jnp.float32)
-    chosen = settings_of(Params(subsample=0.4), np.dtype("f4"), range(1), 1)
-    problem = task.method.problem(task.rows, task.params)
-    times = np.asarray(SAMPLERS[name](problem, chosen, jnp.uint32(1), g, jnp.ones_like(g)))[
-        :100_000
-    ]
+    g = jnp.asarray(np.random.default_rng(0).standard_t(3, (1, len(task.loss.rows.y))), jnp.float32)
+    hyper = task.replace(subsample=0.4).hyperparams
+    quadratic = jb.Quadratic(g, jnp.ones_like(g))
+    draw = jax.jit(SAMPLERS[name].draw)
+    times = np.asarray(draw(jnp.uint32(1), task.loss, 0 * g, quadratic, hyper))[:100_000]
     size = np.abs(g[0, :100_000])
     assert np.mean(times > 0) == pytest.approx(share, abs=0.006)
     assert (times @ size) / size.sum() == pytest.approx(0.4 if name == "bootstrap" else 1, rel=0.02)

@@ -1,7 +1,7 @@
 """The table of training parameters.
 
 Validation, the traced `Hyperparams`, what a sweep's members can share, and the help for `train` all
-come from it. After editing it, run `python -m jaxboost.training.reference`.
+come from it. After editing it, run `make keywords`.
 """
 
 from __future__ import annotations  # so that the types can be shown as they are written

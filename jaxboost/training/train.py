@@ -4,7 +4,7 @@ import functools
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Unpack
 
 import jax
 import numpy as np
@@ -20,8 +20,10 @@ from jaxboost.training.checkpoints import Checkpoints
 from jaxboost.training.fit import Fit
 from jaxboost.training.inputs import ROW_DATA, training_set
 from jaxboost.training.job import Job, checked_params, make_job, objective_for
+from jaxboost.training.keywords import TrainParams
 from jaxboost.training.monitor import Callback, ProgressBar, as_callbacks
 from jaxboost.training.prepare import prepare
+from jaxboost.training.reference import add_parameters_to_help
 from jaxboost.training.sharding import spans_processes
 
 
@@ -43,7 +45,7 @@ def train(
     checkpoint_seconds: float = 60,
     mesh: jax.sharding.Mesh | None = None,
     n_jobs: int | None = None,
-    **params: Any,
+    **params: Unpack[TrainParams],
 ) -> Model:
     """Fit boosted trees that minimise a loss.
 
@@ -68,8 +70,8 @@ def train(
         mesh: Devices to spread the rows over. If they belong to several processes, each passes
             its own rows.
         n_jobs: The most threads to use; by default `OMP_NUM_THREADS`, or one for each core.
-        **params: `n_estimators`, `learning_rate`, `max_depth`, `update` and the others in
-            `docs/training.md`.
+        **params: `n_estimators`, `learning_rate`, `max_depth`, `update` and the others
+            below. None stands for the default.
 
     Raises:
         FloatingPointError: If a loss or a derivative is not finite.
@@ -86,7 +88,7 @@ def train(
         verbose = False
     is_spread = spans_processes(mesh)
     with limit_threads(n_jobs), interrupts.with_model_attribute():
-        read = functools.partial(training_set, X, y, params | row_data)
+        read = functools.partial(training_set, X, y, {**params, **row_data})
         data = SpreadDataset(read) if is_spread else read()
         resolved = objective_for(objective, params, data)
 
@@ -105,6 +107,9 @@ def train(
     for caution in fit.cautions:
         warnings.warn(caution, RuntimeWarning, stacklevel=2)
     return fit.model()
+
+
+add_parameters_to_help(train)
 
 
 def _run(fit: Fit, saver: Checkpoints | None, bar: ProgressBar, is_spread: bool) -> None:
