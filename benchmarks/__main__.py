@@ -3,14 +3,18 @@
 import argparse
 import os
 import platform
+import subprocess
+import sys
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.metadata import distributions, version
 from importlib.util import find_spec
 from statistics import geometric_mean, median
 from typing import Any
 
-from benchmarks import batches, cases, libraries, measure, sweeps, variants
+import numpy as np
+
+from benchmarks import batches, cases, editing, libraries, measure, sweeps, variants
 from benchmarks import serving as served
 from benchmarks.cases import Case
 from benchmarks.measure import Figures, in_own_process
@@ -45,10 +49,11 @@ def _medians(
         return in_own_process(run, case, "xgboost", env={"PYTHONPATH": path})
 
     runs = [[once(way) for way in ways] for _ in range(passes)]
-    return [
-        {key: median(found[key] for found in own) for key in own[0]}
-        for own in zip(*runs, strict=True)
-    ]
+    return [_median_of_runs(of_one_way) for of_one_way in zip(*runs, strict=True)]
+
+
+def _median_of_runs(runs: Sequence[Figures]) -> Figures:
+    return {key: median(figures[key] for figures in runs) for key in runs[0]}
 
 
 def _xgboosts() -> list[str]:
@@ -57,29 +62,65 @@ def _xgboosts() -> list[str]:
 
 def train(passes: int, only: str = "") -> None:
     peers = [*_xgboosts(), *filter(find_spec, libraries.PEERS[1:])]
-    compared = ("Speed-up", "Test loss", "Peak, MB", "Prediction, ms", "Speed-up")
-    print_header("Case", "First fit, s", "jaxboost, s", *peers, *compared)
-    fitting, predicting = [], []
+    speed_ups = ("Speed-up, new loss", "Speed-up, warm")
+    compared = (*speed_ups, "Test loss", "Peak, MB", "Prediction, ms", "Speed-up")
+    print_header("Case", "First fit, s", "New loss, s", "Warm, s", *peers, *compared)
+    with_new_loss, fitting, predicting = [], [], []
     for case in _runnable(own for own in cases.TRAINING if only in own.label):
         able = [own for own in peers if libraries.can_do(own, case)]
         ours, *others = _medians(case, ["jaxboost", *able], passes)
         found, best = dict(zip(able, others, strict=True)), min(others, key=lambda own: own["fit"])
         quickest = min(found[own]["predict"] for own in _xgboosts())
+        with_new_loss.append(best["fit"] / ours["new loss"])
         fitting.append(best["fit"] / ours["fit"])
         predicting.append(quickest / ours["predict"])
         print_row(
             case.label,
             f"{ours['first']:.1f}",
+            f"{ours['new loss']:.3g}",
             f"{ours['fit']:.3g}",
             *(f"{found[own]['fit']:.3g}" if own in found else "" for own in peers),
+            f"**{with_new_loss[-1]:.2f}x**",
             f"**{fitting[-1]:.2f}x**",
             f"{ours['loss']:.4f} / {best['loss']:.4f}",
             f"{ours['peak'] / 1e6:.0f} / {best['peak'] / 1e6:.0f}",
             f"{1e3 * ours['predict']:.3g} / {1e3 * quickest:.3g}",
             f"**{predicting[-1]:.1f}x**",
         )
-    means = [f"**{geometric_mean(own):.2f}x**" for own in (fitting, predicting)]
-    print_row("Geometric mean", *[""] * (2 + len(peers)), means[0], "", "", "", means[1])
+    means = [f"**{geometric_mean(own):.2f}x**" for own in (with_new_loss, fitting, predicting)]
+    print_row("Geometric mean", *[""] * (3 + len(peers)), *means[:2], "", "", "", means[2])
+
+
+def edit(passes: int) -> None:
+    print_header("Job", "A new loss, s", "Speed-up", "A new number, s", "Speed-up", "Test loss")
+    for job in editing.JOBS:
+        runs = [
+            [in_own_process(editing.edit, SMALL, job, library) for library in editing.LIBRARIES]
+            for _ in range(passes)
+        ]
+        ours, theirs = map(_median_of_runs, zip(*runs, strict=True))
+        cells = []
+        for key in ("new loss", "new number"):
+            cells += [f"{ours[key]:.3f} / {theirs[key]:.3f}", f"**{theirs[key] / ours[key]:.2f}x**"]
+        print_row(job, *cells, f"{ours['loss']:.4f} / {theirs['loss']:.4f}")
+
+
+def script(passes: int) -> None:
+    """A whole script, from starting Python to its exit. The kernels are compiled already."""
+    X, y = editing.make_data()
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "table.csv")
+        np.savetxt(path, np.column_stack([y, X]), "%.7g", ",")
+        variables = os.environ | {"JAXBOOST_CACHE_DIR": folder, "PYTHONDONTWRITEBYTECODE": ""}
+
+        def run(library: str) -> float:
+            command = [sys.executable, "-m", editing.__name__, library, path]
+            return measure.timed(lambda: subprocess.run(command, check=True, env=variables))[0]
+
+        runs = [[run(library) for library in editing.LIBRARIES] for _ in range(1 + 3 * passes)]
+    print_header("Run", "jaxboost, s", "XGBoost, s", "Ratio")
+    for name, (ours, theirs) in {"first": runs[0], "later": np.median(runs[1:], axis=0)}.items():
+        print_row(name, f"{ours:.2f}", f"{theirs:.2f}", f"**{ours / theirs:.2f}**")
 
 
 def strategies(passes: int) -> None:
@@ -186,7 +227,10 @@ def capped(passes: int) -> None:
 
 SUITES: dict[str, Callable[..., None]] = {
     suite.__name__: suite
-    for suite in (train, serving, family, sweep, strategies, startup, losses, scaling, capped)
+    for suite in (
+        *(train, edit, script, serving, family, sweep, strategies),
+        *(startup, losses, scaling, capped),
+    )
 }
 
 if __name__ == "__main__":

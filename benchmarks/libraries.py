@@ -3,6 +3,7 @@
 Each imports its library only when called, so that no process holds two.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -62,24 +63,41 @@ def objective_for(n_classes: int) -> Any:
     )
 
 
+def edited(objective: Any, n_edits: int) -> Any:
+    """The same loss, written so that it is a program never seen before."""
+
+    def loss(pred: Any, y: Any) -> Any:
+        value = objective.loss(pred, y)
+        for _ in range(n_edits):
+            value = 1.0 * value
+        return value
+
+    return dataclasses.replace(objective, loss=loss) if n_edits else objective
+
+
 def _sampling(case: Case) -> dict[str, float]:
     return (
         dict.fromkeys(("subsample", "colsample_bytree"), SAMPLED) if case.job == "sampling" else {}
     )
 
 
-def jaxboost(case: Case, data: Split, **more: Any) -> Predictor:
+def jaxboost(case: Case, data: Split, n_edits: int = 0, **more: Any) -> Predictor:
     import jaxboost as jb
 
     params = {"n_estimators": case.rounds, "learning_rate": RATE, "verbose": False}
     params |= _sampling(case) | (
         {} if more.get("booster") == "gblinear" else {"max_depth": case.depth}
     )
+    objective = edited(objective_for(data.n_classes), n_edits)
     if case.job == "estimator":
-        return jb.JaxBoostClassifier(**params).fit(data.X, data.y).predict_proba
+        return (
+            jb.JaxBoostClassifier(objective if n_edits else None, **params)
+            .fit(data.X, data.y)
+            .predict_proba
+        )
     if case.job == "AUC":
         params |= {"eval_set": (data.X_test, data.y_test), "metrics": "auc"}
-    return jb.train(objective_for(data.n_classes), data.X, data.y, **params | more).predict
+    return jb.train(objective, data.X, data.y, **params | more).predict
 
 
 def xgboost(case: Case, data: Split, **more: Any) -> Predictor:

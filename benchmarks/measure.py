@@ -7,6 +7,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -29,9 +30,10 @@ def in_own_process(
 ) -> Figures:
     call = [sys.modules[measure.__module__].__spec__.name, measure.__name__, case, *arguments]
     command = [sys.executable, "-m", __name__, json.dumps(call)]
-    done = subprocess.run(
-        command, stdout=subprocess.PIPE, check=True, env={**os.environ, **(env or {})}
-    )
+    # No measurement may find programs that an earlier one compiled.
+    with tempfile.TemporaryDirectory() as cache:
+        variables = {**os.environ, "JAXBOOST_CACHE_DIR": cache, **(env or {})}
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=variables)
     return json.loads(done.stdout.splitlines()[-1])
 
 
@@ -70,11 +72,15 @@ def fit_and_predict(case: Case, library: str) -> Figures:
         importlib.import_module("sklearn.base")
     typed = (lambda X, like=None: X) if is_ours else libraries.typed
 
-    def fit() -> libraries.Predictor:
-        return getattr(libraries, library)(case, data._replace(X=typed(data.X)))
+    def fit(**more: Any) -> libraries.Predictor:
+        return getattr(libraries, library)(case, data._replace(X=typed(data.X)), **more)
 
     peak, (first, predict) = with_peak(lambda: timed(fit))
     found = {"first": first, "fit": first, "peak": peak}
+    if is_ours:
+        n_edits = 1 if first > _LONG_FIT else 3
+        edits = [functools.partial(fit, n_edits=count + 1) for count in range(n_edits)]
+        found["new loss"] = median(timed(edited)[0] for edited in edits)
     if is_ours or first < _LONG_FIT:
         found["fit"] = warm_seconds(fit)
     X = typed(data.X)
@@ -100,7 +106,8 @@ def edit_and_run(case: Case, n_losses: int) -> Figures:
 
     def fit(index: int, n_rows: int = len(data.y)) -> None:
         def loss(pred: Any, y: Any) -> Any:
-            return jnp.logaddexp(0, pred) - y * pred + (1 + index) * 1e-5 * pred**2
+            # A power is part of the program, where a factor would be only a number in it.
+            return jnp.logaddexp(0, pred) - y * pred + 1e-5 * jnp.tanh(pred) ** (2 + index)
 
         jb.train(loss, data.X[:n_rows], data.y[:n_rows], verbose=False)
 

@@ -7,7 +7,7 @@ which can be any pytree of arrays.
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from jaxtyping import Array, Bool, Float, Int32, PyTree, Shaped, UInt32
 
@@ -22,8 +22,8 @@ Key = UInt32[Array, ""]  # a seed, for `draws.fold_in` or `jax.random.key`
 RowCounts = Shaped[Array, " rows"]  # whether each row is in a round's sample, or how many times
 Values = Float[Array, "values nodes"]  # of each output's leaves, or a linear model's coefficients
 Info = Mapping[str, Array]  # for `model.history["update"]`: scalars, or an entry for each output
-Features = PyTree  # bins, sorted values or numbers; its `columns` are all that prediction needs
-FeatureColumns = PyTree
+Features: TypeAlias = PyTree  # bins, sorted values or numbers; prediction needs only its `columns`
+FeatureColumns: TypeAlias = PyTree
 ManyMargins = TypeVar("ManyMargins")  # margins, or a pytree of them
 
 NO_INFO: Info = MappingProxyType({})

@@ -45,8 +45,12 @@ def load(key: str) -> Executable | None:
     if payload is None:
         return None
     try:
+        code, in_structure, out_structure = pickle.loads(payload)
         function = serialize_executable.deserialize_and_load(
-            *pickle.loads(payload), execution_devices=jax.local_devices(backend="cpu")[:1]
+            code,
+            in_structure,
+            out_structure,
+            execution_devices=jax.local_devices(backend="cpu")[:1],
         )
     except Exception:  # whatever is wrong with the entry, compiling again mends it
         return None
@@ -75,7 +79,7 @@ def compile_lowered(
     if key and (executable := load(key)):
         return executable
     began = time.perf_counter()
-    function = lowered.compile(dict(options))
+    function = lowered.compile(dict(options))  # type: ignore[arg-type]
     if key is None or time.perf_counter() - began < min_seconds:
         return Executable(function, None)
     try:

@@ -62,6 +62,11 @@ class Rows(NamedTuple):
         """The precision of training."""
         return self.total_weight.dtype
 
+    def without_columns(self) -> "Rows":
+        """Keep only what is not an entry for each row."""
+        nothing: Any = None
+        return self._replace(y=nothing, weight=nothing, extras=nothing)
+
     @property
     def loss_divisor(self) -> Any:
         """Turns the total loss into the mean over rows or groups."""
@@ -283,7 +288,10 @@ def make_rows(
     }
     row_weight = min(1, total / np.count_nonzero(weights))
     y = padded(data.y, [peer.y for peer in peers])
-    return Rows(y, weights, extras, hyper, groups, dtype.type(total), dtype.type(row_weight))
+    on_host: dict[str, Any] = {"y": y, "weight": weights, "extras": extras, "hyper": hyper}
+    return Rows(
+        **on_host, groups=groups, total_weight=dtype.type(total), row_weight=dtype.type(row_weight)
+    )
 
 
 def first_params(objective: Objective, dtype: np.dtype) -> Float[np.ndarray, " params"]:

@@ -61,7 +61,7 @@ def _lift(traced: Any) -> tuple[Any, list[tuple[Any, Any]]]:
         lifted.append((core.Var(aval), value))
         return lifted[-1][0]
 
-    kept = []
+    kept: list[tuple[Any, Any]] = []
     for variable, value in zip(jaxpr.constvars, traced.consts, strict=True):
         (lifted if _is_number(value, variable.aval, None, 0) else kept).append((variable, value))
 

@@ -141,9 +141,8 @@ class OnMesh:
         self.numbers = _row_numbers(mesh, getattr(data, "counts", [len(data)]))
         formulation = formulation_for(mesh.devices.flat[0].platform)
 
-        rows, nothing = task.loss.rows, None
-        shared_rows = rows._replace(y=nothing, weight=nothing, extras=nothing)  # type: ignore[arg-type]
-        loss = self._copied(task.loss.with_rows(shared_rows))
+        rows = task.loss.rows
+        loss = self._copied(task.loss.with_rows(rows.without_columns()))
         spread_rows = loss.rows._replace(
             y=self._spread(rows.y),
             weight=self._spread(rows.weight),

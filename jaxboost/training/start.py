@@ -109,9 +109,9 @@ def track_intercept(
         # The curvature only suggests a first step, so the search must not depend on having one.
         curvature = jnp.where(jnp.isfinite(terms.curvature), terms.curvature, 0)
         value, g, h = map(loss.weighted, (terms.value, terms.gradient, diagonal(curvature)))
-        return tracking.Totals(
-            *loss.sums(value, jnp.abs(value)), *loss.sums(g, jnp.abs(g)), loss.sum(h)
-        )
+        total, size = loss.sums(value, jnp.abs(value))
+        gradient, steepness = loss.sums(g, jnp.abs(g))
+        return tracking.Totals(total, size, gradient, steepness, loss.sum(h))
 
     return tracking.fit_intercept(evaluate, guesses)
 

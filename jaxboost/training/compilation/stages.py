@@ -132,7 +132,7 @@ def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature,
         loss.params,
         (margins, margins) if n_terms == _HESSIAN_PRODUCT else (margins,),
     )
-    fixed = (function, rows._replace(y=None, weight=None, extras=None))
+    fixed = (function, rows.without_columns())
     arguments = (_Request(0, n_terms, request.shape), *fixed, per_call)
     signature = whole.signature_of(_answer, arguments, n_outputs * n_rows)
     return signature, jax.tree.leaves(fixed)

@@ -15,6 +15,7 @@ from jaxboost.trees.kernels import on_cpu
 
 Result = TypeVar("Result")
 
+_DEBUGGING_FLAGS = ("jax_disable_jit", "jax_debug_nans", "jax_debug_infs")
 _MIN_SECONDS_TO_KEEP = 0.2  # a quicker compilation would only crowd the disk
 
 
@@ -33,7 +34,7 @@ class Signature(NamedTuple):
 
     def of_arrays(self, *arrays: jax.Array) -> PyTree:
         """Call the function on the leaves of its arguments."""
-        return self.function(*jax.tree.unflatten(self.structure, arrays))  # type: ignore[arg-type]
+        return self.function(*jax.tree.unflatten(self.structure, arrays))
 
 
 class Program(NamedTuple):
@@ -47,7 +48,7 @@ _jitted: Store[Callable[..., PyTree]] = Store(64)
 
 def compiles_ahead() -> bool:
     """Tell whether programs can be compiled ahead of time, and so be kept on disk."""
-    is_debugged = jax.config.jax_disable_jit or jax.debug_nans.value or jax.debug_infs.value
+    is_debugged = any(getattr(jax.config, name) for name in _DEBUGGING_FLAGS)
     return on_cpu() and jax.default_device.value is None and not is_debugged
 
 
