@@ -1,11 +1,13 @@
 """Data and losses that many tests share. Equal shapes and losses share compiled code."""
 
+import contextlib
 import os
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -45,6 +47,21 @@ def assert_same_trees(first, second):
     np.testing.assert_array_equal(first.intercept, second.intercept)
     for name, ours, theirs in zip(first.forest._fields, first.forest, second.forest, strict=True):
         np.testing.assert_array_equal(ours, theirs, err_msg=name)
+
+
+@contextlib.contextmanager
+def recorded_compilations():
+    events = []
+
+    def listen(event, seconds, **details):
+        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
+            events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        yield events
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
 
 
 def python(code, *arguments, **environment):

@@ -1,6 +1,9 @@
 """The manual's examples run, and it covers the public names."""
 
+import ast
 import dataclasses
+import inspect
+import pydoc
 import re
 
 import matplotlib.pyplot as plt
@@ -10,7 +13,13 @@ import jaxboost as jb
 from benchmarks import measure
 from benchmarks.cases import Case
 from experiments import gauntlet, gauntlet_cases, quickstart
-from jaxboost.training.params import Params
+from jaxboost.boosting.hyperparams import Hyperparams
+from jaxboost.boosting.step import step
+from jaxboost.objectives.names import OBJECTIVE_OPTIONS
+from jaxboost.training import reference
+from jaxboost.training.inputs import DATASET_OPTIONS
+from jaxboost.training.keywords import TrainParams
+from jaxboost.training.params import SPECS, TRACED, Params
 from tests.support import ROOT
 
 PAGES = {
@@ -45,6 +54,28 @@ def parameters_named_in(page):
 def test_every_parameter_is_documented():
     documented = set().union(*map(parameters_named_in, PAGES.values()))
     assert {field.name for field in dataclasses.fields(Params)} - documented == set()
+
+
+def test_help_and_editors_show_every_keyword():
+    keywords = {*SPECS, *OBJECTIVE_OPTIONS, *DATASET_OPTIONS, "enable_categorical", "verbosity"}
+    assert set(TrainParams.__annotations__) == keywords
+    assert (ROOT / "jaxboost/training/keywords.py").read_text(
+        "utf-8"
+    ) == reference.keywords_source()
+    shown = " ".join(pydoc.plain(pydoc.render_doc(jb.train)).split())
+    assert [name for name in keywords if f" {name} (" not in shown] == []
+    assert "reg_lambda (float): L2 penalty on leaf values. Default: 1.0." in shown
+
+
+def test_the_traced_parameters_are_those_of_the_table():
+    assert set(Hyperparams._fields) == {"round", *TRACED}
+
+
+def test_the_step_fits_a_screen_and_has_no_branch():
+    source = inspect.getsource(step)
+    branches = (ast.If, ast.IfExp, ast.Match, ast.BoolOp)
+    assert not any(isinstance(node, branches) for node in ast.walk(ast.parse(source)))
+    assert source.count("\n") <= 50
 
 
 def test_a_lookalike_does_not_document_a_parameter():

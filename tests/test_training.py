@@ -1,6 +1,5 @@
 """The training loop: evaluation, stopping, continuing, sampling and errors."""
 
-import contextlib
 import io
 
 import jax
@@ -12,22 +11,15 @@ import sklearn.metrics
 import jaxboost as jb
 from jaxboost.boosting import draws
 from jaxboost.training.compilation import whole
-from tests.support import assert_same_trees, classification, constant, log_loss, regression, squared
-
-
-@contextlib.contextmanager
-def recorded_compilations():
-    events = []
-
-    def listen(event, seconds, **details):
-        if event.endswith(("backend_compile_duration", "jaxpr_to_mlir_module_duration")):
-            events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    try:
-        yield events
-    finally:
-        jax.monitoring.unregister_event_duration_listener(listen)
+from tests.support import (
+    assert_same_trees,
+    classification,
+    constant,
+    log_loss,
+    recorded_compilations,
+    regression,
+    squared,
+)
 
 
 @pytest.mark.parametrize("update", ["auto", "newton"])
