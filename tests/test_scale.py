@@ -132,7 +132,7 @@ def test_sketched_cuts_are_nearly_the_exact_quantiles(seed, is_sorted):
     parts = zip(*(np.split(own, 80) for own in (values[:, None], values, weight)), strict=True)
     batches = ({"X": X, "y": y, "sample_weight": own} for X, y, own in parts)
     found = jb.Dataset.from_batches(batches, max_bin=20).cuts
-    assert sketch.VALUES_PER_BIN * 20 < 1000 and not found.is_blurred.any()
+    assert sketch.VALUES_PER_BIN * 20 < 1000 and not found.is_ambiguous_in_float32.any()
     for cuts in (found, on_device.cuts_on_device(jnp.asarray(values[:, None]), weight, 20)):
         below = [weight[values < cut].sum() / weight.sum() for cut in cuts.values[: cuts.counts[0]]]
         np.testing.assert_allclose(below, np.arange(1, 20) / 20, atol=0.006)

@@ -36,7 +36,7 @@ def _used(data: Dataset) -> Schema:
     """The schema without the categories that are too rare to have a bin."""
     cuts, categories = data.cuts, {}
     for index, own in data.schema.categories.items():
-        categories[index] = own[: int((cuts.counts[cuts.sources == index] - 1).sum())]
+        categories[index] = own[: int((cuts.counts[cuts.column_of_feature == index] - 1).sum())]
     return data.schema._replace(categories=categories)
 
 

@@ -48,7 +48,7 @@ def searchable(cuts: Cuts, dtype: np.dtype) -> Searchable:
     )
     tables = values[starts[has_many, None] + np.minimum(_SEARCH_ORDER, cuts.counts[has_many, None])]
     starts[has_many] = len(values) + MAX_BINS * np.arange(len(tables))
-    features = np.column_stack([cuts.sources, starts, cuts.counts, cuts.n_bins - 1])
+    features = np.column_stack([cuts.column_of_feature, starts, cuts.counts, cuts.n_bins - 1])
     return Searchable(np.concatenate([values, tables.ravel()]), features)
 
 
@@ -131,7 +131,7 @@ def bin_into(
 def _bin_dense(
     X: np.ndarray, cuts: Cuts, by_feature: np.ndarray, by_row: np.ndarray | None
 ) -> None:
-    prepared, features = searchable(cuts, X.dtype), cuts.sources
+    prepared, features = searchable(cuts, X.dtype), cuts.column_of_feature
     step = BLOCK * max(1, min(_CELLS_PER_TASK // len(features), len(X) // 4) // BLOCK)
 
     def bin_rows(start: int) -> None:
@@ -151,7 +151,7 @@ def host_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
     """Bin a table, in NumPy arrays. Rows of padding follow the real ones."""
     if isinstance(X, SparseTable):
         return bin_sparse(X, cuts, n_padded)
-    by_feature = _bytes((len(cuts.sources), n_padded))
+    by_feature = _bytes((len(cuts.column_of_feature), n_padded))
     _bin_dense(np.asarray(X), cuts, by_feature, None)
     return dense_columns(by_feature)
 
@@ -164,7 +164,7 @@ def _device_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns:
 
 def bin_columns(X: Matrix, cuts: Cuts, n_padded: int) -> Columns | WidenedColumns:
     """Bin rows that are to be routed through trees that were grown on these cuts."""
-    needs_bin = lacks_missing_bin(cuts) & columns_with_missing(X)[cuts.sources]
+    needs_bin = lacks_missing_bin(cuts) & columns_with_missing(X)[cuts.column_of_feature]
     if not needs_bin.any():
         return _device_columns(X, cuts, n_padded)
     widened, extra_features = with_missing_bins(cuts, needs_bin)
@@ -184,7 +184,7 @@ def bin_for_growth(
     if isinstance(X, jax.Array):
         columns = _device_columns(X, cuts, n_padded)
         return arrange(columns, dense_rows(columns.dense.T), cuts, X.shape[1])
-    shape = (len(cuts.sources), n_padded)
+    shape = (len(cuts.column_of_feature), n_padded)
     by_feature, by_row = allocate(shape), allocate(shape[::-1])
     _bin_dense(X, cuts, by_feature, by_row)
     return arrange(dense_columns(by_feature), dense_rows(by_row), cuts, X.shape[1])
@@ -195,7 +195,9 @@ def with_complete_columns(
 ) -> Bins:
     """The bins of rows that have no missing values in some columns, though the cuts' table had."""
     # A categorical feature's last bin may hold rare categories too.
-    complete_features = cuts.is_complete | (is_complete[cuts.sources] & ~cuts.is_categorical)
+    complete_features = cuts.is_complete | (
+        is_complete[cuts.column_of_feature] & ~cuts.is_categorical
+    )
     return bins._replace(unseen_bins=jax.device_put(unseen_bins(cuts, complete_features)))
 
 

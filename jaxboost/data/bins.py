@@ -140,7 +140,7 @@ def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_sources: int) -> Bins
         feature.astype(np.int32),
         bin_.astype(np.int32),
         np.array(is_candidate),
-        cuts.sources,
+        cuts.column_of_feature,
         np.ones(n_sources, bool),
         np.flatnonzero(cuts.is_categorical).astype(np.int32),
         unseen_bins(cuts, cuts.is_complete),

@@ -48,8 +48,8 @@ def _list_entries(
 ) -> None:
     """List each feature's entries, apart from those in the same bin as absent ones."""
     count = 0
-    for feature in range(cuts.sources.size):
-        source, default = cuts.sources[feature], bin_of_value(fill, cuts, feature)
+    for feature in range(cuts.column_of_feature.size):
+        source, default = cuts.column_of_feature[feature], bin_of_value(fill, cuts, feature)
         for entry in range(ends[source], ends[source + 1]):
             found = bin_of_value(values[entry], cuts, feature)
             lists.rows[count], lists.bins[count] = rows[entry], found
@@ -133,8 +133,8 @@ def _resized(values: np.ndarray, count: int, room: int) -> np.ndarray:
 def bin_sparse(X: SparseTable, cuts: Cuts, n_padded: int, like: Columns | None = None) -> Columns:
     """In NumPy arrays. Rows of a table that was binned as `like` get the same layout."""
     cuts, by_column = cuts_for(X.dtype, cuts), X.matrix.tocsc()
-    n_features, dtype = len(cuts.sources), cuts.values.dtype
-    if (most := int(np.diff(by_column.indptr)[cuts.sources].sum())) > MAX_ENTRIES:
+    n_features, dtype = len(cuts.column_of_feature), cuts.values.dtype
+    if (most := int(np.diff(by_column.indptr)[cuts.column_of_feature].sum())) > MAX_ENTRIES:
         raise ValueError(f"X's bins would have {most:,} entries; use a smaller max_bin")
     shapes = [(0, 0), (n_features, 4), n_features + 1, most + 1, most + 1]
     types = [np.uint8, np.int32, np.int32, np.int32, np.uint8]

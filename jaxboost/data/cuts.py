@@ -29,12 +29,14 @@ class Cuts(NamedTuple):
     """
 
     values: Real[np.ndarray, " cuts"]
-    is_blurred: Bool[np.ndarray, " cuts"]  # whether float32 would merge the training values there
+    is_ambiguous_in_float32: Bool[
+        np.ndarray, " cuts"
+    ]  # whether float32 would merge the training values there
     starts: Int64[np.ndarray, " features"]
     counts: Int32[np.ndarray, " features"]
     has_missing: Bool[np.ndarray, " features"]
     is_categorical: Bool[np.ndarray, " features"]
-    sources: Int32[np.ndarray, " features"]  # the column of the table
+    column_of_feature: Int32[np.ndarray, " features"]  # the column of the table
     is_complete: Bool[np.ndarray, " features"]  # whether no training row counts as missing
 
     @property
@@ -49,10 +51,10 @@ class Cuts(NamedTuple):
         return self.counts + 1 + self.has_missing
 
 
-class Page(NamedTuple):
+class SubFeature(NamedTuple):
     source: int
     cuts: Real[np.ndarray, " cuts"]
-    is_blurred: Bool[np.ndarray, " cuts"] | bool = False
+    is_ambiguous_in_float32: Bool[np.ndarray, " cuts"] | bool = False
     has_missing: bool = False
     is_categorical: bool = False
     is_complete: bool = False
@@ -65,45 +67,49 @@ def is_infinite(value: float) -> bool:
     return float(value) >= _FLOAT32_INFINITY
 
 
-def page_size(has_missing: bool) -> int:
+def cuts_per_subfeature(has_missing: bool) -> int:
     return MAX_BINS - 1 - has_missing
 
 
-def pages_of(column: Page) -> Iterator[Page]:
+def split_into_subfeatures(column: SubFeature) -> Iterator[SubFeature]:
     """A numeric column's cuts, as few features as will hold them."""
-    size = page_size(column.has_missing)
+    size = cuts_per_subfeature(column.has_missing)
     if len(column.cuts) <= size:
         yield column
         return
-    is_blurred = np.broadcast_to(column.is_blurred, column.cuts.shape)
+    is_ambiguous_in_float32 = np.broadcast_to(column.is_ambiguous_in_float32, column.cuts.shape)
     for first in range(0, len(column.cuts), size):
         run = slice(first, first + size)
         below = None if column.below is None else column.below[run]
-        yield column._replace(cuts=column.cuts[run], is_blurred=is_blurred[run], below=below)
+        yield column._replace(
+            cuts=column.cuts[run], is_ambiguous_in_float32=is_ambiguous_in_float32[run], below=below
+        )
 
 
-def category_page(source: int, first_code: int, n_categories: int) -> Page:
-    return Page(source, np.arange(first_code, first_code + n_categories + 1), is_categorical=True)
+def categorical_subfeature(source: int, first_code: int, n_categories: int) -> SubFeature:
+    return SubFeature(
+        source, np.arange(first_code, first_code + n_categories + 1), is_categorical=True
+    )
 
 
-def pack_cuts(pages: Sequence[Page], dtype: np.dtype) -> Cuts:
+def pack_cuts(pages: Sequence[SubFeature], dtype: np.dtype) -> Cuts:
     counts = np.array([len(page.cuts) for page in pages], np.int32)
     room = counts.astype(np.int64) + 1
     starts = np.cumsum(room) - room
     values = np.full(room.sum(), np.inf if dtype.kind == "f" else np.iinfo(dtype).max, dtype)
-    is_blurred = np.zeros(len(values), bool)
+    is_ambiguous_in_float32 = np.zeros(len(values), bool)
     with np.errstate(over="ignore"):
         for start, page in zip(starts.tolist(), pages, strict=True):
             run = slice(start, start + len(page.cuts))
-            values[run], is_blurred[run] = page.cuts, page.is_blurred
+            values[run], is_ambiguous_in_float32[run] = page.cuts, page.is_ambiguous_in_float32
     return Cuts(
         values=values,
-        is_blurred=is_blurred,
+        is_ambiguous_in_float32=is_ambiguous_in_float32,
         starts=starts,
         counts=counts,
         has_missing=np.array([page.has_missing for page in pages], bool),
         is_categorical=np.array([page.is_categorical for page in pages], bool),
-        sources=np.array([page.source for page in pages], np.int32),
+        column_of_feature=np.array([page.source for page in pages], np.int32),
         is_complete=np.array([page.is_complete for page in pages], bool),
     )
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from jaxtyping import Float, Int64, Real
 
-from jaxboost.data.cuts import Cuts, Page, pack_cuts
+from jaxboost.data.cuts import Cuts, SubFeature, pack_cuts
 
 _EXACT_HALVES = 2**52  # float64 holds every half of an integer below this
 _DIGITS = 13
@@ -40,11 +40,11 @@ def _midpoints(below: Numbers, above: Numbers) -> Numbers:
     """Where the middle would round to the lower value, the cut stays on the upper one."""
     middle = _integer_middle(below, above) if below.dtype.kind == "i" else _middle(below, above)
     parts_in_float32 = middle.astype(np.float32) > below.astype(np.float32)
-    is_blurred = above.astype(np.float32) == below.astype(np.float32)
-    return np.where(parts_in_float32 | (is_blurred & (middle > below)), middle, above)
+    is_ambiguous_in_float32 = above.astype(np.float32) == below.astype(np.float32)
+    return np.where(parts_in_float32 | (is_ambiguous_in_float32 & (middle > below)), middle, above)
 
 
-def pack_midway(pages: Sequence[Page], dtype: np.dtype, narrow: Collection[int] = ()) -> Cuts:
+def pack_midway(pages: Sequence[SubFeature], dtype: np.dtype, narrow: Collection[int] = ()) -> Cuts:
     """Pack pages whose cuts are training values, each moved halfway to the value below it.
 
     `narrow` lists the columns that were float32 before they joined a wider table.
@@ -61,9 +61,9 @@ def pack_midway(pages: Sequence[Page], dtype: np.dtype, narrow: Collection[int] 
         values = np.full(len(values), np.inf)
     with np.errstate(all="ignore"):
         middles = _midpoints(below, above)
-        is_narrow = np.repeat(np.isin(cuts.sources, list(narrow)), cuts.counts)
+        is_narrow = np.repeat(np.isin(cuts.column_of_feature, list(narrow)), cuts.counts)
         middles[is_narrow] = middles[is_narrow].astype(np.float32)
     values[is_cut] = middles
-    is_blurred = cuts.is_blurred
-    is_blurred[~is_cut] = [page.holds_infinity for page in pages]
-    return cuts._replace(values=values, is_blurred=is_blurred)
+    is_ambiguous_in_float32 = cuts.is_ambiguous_in_float32
+    is_ambiguous_in_float32[~is_cut] = [page.holds_infinity for page in pages]
+    return cuts._replace(values=values, is_ambiguous_in_float32=is_ambiguous_in_float32)

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int32, Real
 
 from jaxboost.data import sketch
 from jaxboost.data.bins import BLOCK, Columns, dense_columns
-from jaxboost.data.cuts import MAX_BINS, Cuts, Page
+from jaxboost.data.cuts import MAX_BINS, Cuts, SubFeature
 from jaxboost.data.midpoints import pack_midway
 from jaxboost.data.quantiles import ChooseCuts
 from jaxboost.data.schema import Schema
@@ -58,12 +58,12 @@ def _sketch_columns(X: Array, weight: Array | None, size: int, n_by_rank: int) -
 
 def pages_on_device(
     X: Array, weight: np.ndarray | None, max_bin: int, choose: ChooseCuts, by_rank: bool = True
-) -> list[Page]:
+) -> list[SubFeature]:
     """Only a sketch of each column comes to the host."""
     weights = None if weight is None else jnp.asarray(weight, jnp.float32)
     size = min(sketch.VALUES_PER_BIN * max_bin, len(X))
     found = jax.device_get(_sketch_columns(X, weights, size, size if by_rank else 0))
-    pages: list[Page] = []
+    pages: list[SubFeature] = []
     for index, (values, tops, below, has_missing) in enumerate(zip(*found, strict=True)):
         in_buckets = np.diff(below).astype(float)
         is_used = in_buckets > 0
@@ -84,7 +84,7 @@ class DeviceCuts(NamedTuple):
     values: Float[Array, "features 256"]
     counts: Int32[Array, " features"]
     has_missing: Bool[Array, " features"]
-    sources: Int32[Array, " features"]
+    column_of_feature: Int32[Array, " features"]
     missing: Float[Array, " sources"]  # the value that means missing, once for each column
     extra_features: Int32[Array, " trained_features"] | None = None  # as in `WidenedColumns`
 
@@ -101,13 +101,17 @@ def device_cuts(cuts: Cuts, schema: Schema, dtype: np.dtype) -> DeviceCuts:
     with np.errstate(over="ignore"):
         values = cuts.values[places].astype(dtype)
         sentinels = sentinels_of(schema).astype(dtype)
-    return DeviceCuts._make((values, cuts.counts, cuts.has_missing, cuts.sources, sentinels, None))
+    return DeviceCuts._make(
+        (values, cuts.counts, cuts.has_missing, cuts.column_of_feature, sentinels, None)
+    )
 
 
 def safe_precision(cuts: Cuts, widest: np.dtype) -> np.dtype | None:
     """The type in which to compare with the cuts, or None if it would merge values across one."""
     dtype = min(widest, np.result_type(cuts.values.dtype, np.float32), key=lambda d: d.itemsize)
-    return None if dtype == np.float32 and cuts.is_blurred[cuts.is_cut].any() else dtype
+    return (
+        None if dtype == np.float32 and cuts.is_ambiguous_in_float32[cuts.is_cut].any() else dtype
+    )
 
 
 def for_device(cuts: Cuts, schema: Schema, widest: np.dtype) -> DeviceCuts | None:
@@ -145,6 +149,8 @@ def bin_on_device(
         return jnp.where(is_missing, count + has_missing, jnp.minimum(found, count)).astype("u1")
 
     padding = n_padded - len(X) if n_padded else -len(X) % BLOCK
-    by_feature = jax.lax.map(one, (cuts.values, cuts.counts, cuts.has_missing, cuts.sources))
+    by_feature = jax.lax.map(
+        one, (cuts.values, cuts.counts, cuts.has_missing, cuts.column_of_feature)
+    )
     columns = dense_columns(jnp.pad(by_feature, ((0, 0), (0, padding))))
     return columns if cuts.extra_features is None else WidenedColumns(columns, cuts.extra_features)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int64, Real
 
 from jaxboost.data import cuts as paging
-from jaxboost.data.cuts import CATEGORIES_PER_PAGE, MAX_BINS, Cuts, Page, working_dtype
+from jaxboost.data.cuts import CATEGORIES_PER_PAGE, MAX_BINS, Cuts, SubFeature, working_dtype
 from jaxboost.data.midpoints import pack_midway
 from jaxboost.data.schema import Matrix, Schema
 from jaxboost.data.shares import WeightBelow, fair_cuts
@@ -26,7 +26,7 @@ Weights = Float[np.ndarray, " rows"] | None
 ChooseCuts = Callable[[WeightBelow, float, int], Int64[np.ndarray, " cuts"]]
 
 
-def _is_blurred(
+def _is_ambiguous_in_float32(
     column: np.ndarray, starts: Int64[np.ndarray, " cuts"]
 ) -> Bool[np.ndarray, " cuts"]:
     with np.errstate(over="ignore"):
@@ -44,9 +44,9 @@ def _clear_of_blur(
 
     Among a million float64 values a few neighbours always merge, which would forbid an export.
     """
-    if not _is_blurred(column, starts[chosen]).any():
+    if not _is_ambiguous_in_float32(column, starts[chosen]).any():
         return chosen
-    clear = np.append(np.flatnonzero(~_is_blurred(column, starts)), len(starts))
+    clear = np.append(np.flatnonzero(~_is_ambiguous_in_float32(column, starts)), len(starts))
     moved = clear[np.searchsorted(clear, chosen)]
     is_near = np.append(weight_below, np.inf)[moved] - weight_below[chosen] <= slack
     return np.unique(np.where(is_near, moved, chosen))
@@ -58,7 +58,7 @@ def column_cuts(
     weight: Weights,
     max_bin: int,
     choose: ChooseCuts,
-) -> Page:
+) -> SubFeature:
     """Find the value that starts each bin but the first. This may sort the column in place."""
     if weight is None:
         column.sort()
@@ -78,10 +78,11 @@ def column_cuts(
         total = float(len(column) if running is None else running[-1])
         chosen = choose(weight_below, total, n_cuts)
         starts = starts[_clear_of_blur(column, starts, weight_below, chosen, total / max_bin / 4)]
-    return Page(
+    return SubFeature(
         source,
         cuts=column[starts],
-        is_blurred=column.dtype != np.float32 and _is_blurred(column, starts),
+        is_ambiguous_in_float32=column.dtype != np.float32
+        and _is_ambiguous_in_float32(column, starts),
         has_missing=has_missing,
         is_complete=not has_missing,
         below=column[starts - 1],
@@ -91,7 +92,7 @@ def column_cuts(
 
 def category_pages(
     source: int, counts: Float[np.ndarray, " categories"], has_missing: bool
-) -> Iterator[Page]:
+) -> Iterator[SubFeature]:
     """Beyond the first page, the codes end with the last that occurs twice."""
     is_kept = counts[:MAX_CATEGORIES] >= 2
     is_kept[:CATEGORIES_PER_PAGE] = counts[:CATEGORIES_PER_PAGE] >= 1
@@ -100,7 +101,9 @@ def category_pages(
         n_categories = min(n_used - first, CATEGORIES_PER_PAGE)
         # Later categories share a page's last bin with missing values.
         is_complete = not has_missing and not counts[first + n_categories :].any()
-        yield paging.category_page(source, first, n_categories)._replace(is_complete=is_complete)
+        yield paging.categorical_subfeature(source, first, n_categories)._replace(
+            is_complete=is_complete
+        )
 
 
 def _exactly_summable(weight: Weights) -> Weights:
@@ -113,7 +116,7 @@ def _exactly_summable(weight: Weights) -> Weights:
 
 def _dense_pages(
     X: np.ndarray, schema: Schema, weight: Weights, max_bin: int, choose: ChooseCuts
-) -> list[Page]:
+) -> list[SubFeature]:
     (n_rows, n_features), dtype = X.shape, working_dtype(X.dtype)
     kept = slice(None) if weight is None or weight.all() else weight > 0
     weight = None if weight is None else weight[kept]
@@ -122,15 +125,15 @@ def _dense_pages(
     width = int(np.clip(n_features // (4 * core_count()), 1, _COPIED_FEATURES))
     step = n_rows if X.flags.f_contiguous else _CELLS_PER_COPY // width
 
-    def pages(source: int, column: np.ndarray) -> Iterator[Page]:
+    def pages(source: int, column: np.ndarray) -> Iterator[SubFeature]:
         if source in schema.categories:
             present = ~np.isnan(column)
             repeats = None if weight is None else np.maximum(weight[present], 1)
             counts = np.bincount(column[present].astype(np.intp), repeats)
             return category_pages(source, counts, not present.all())
-        return paging.pages_of(column_cuts(source, column, whole, max_bin, choose))
+        return paging.split_into_subfeatures(column_cuts(source, column, whole, max_bin, choose))
 
-    def group_pages(first: int) -> list[Page]:
+    def group_pages(first: int) -> list[SubFeature]:
         group = X[:, first : first + width]
         columns = np.empty(group.shape[::-1], dtype)
         for start in range(0, n_rows, step):
@@ -141,12 +144,14 @@ def _dense_pages(
     return [page for group in groups for page in group]
 
 
-def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int, choose: ChooseCuts) -> list[Page]:
+def _sparse_pages(
+    X: SparseTable, weight: Weights, max_bin: int, choose: ChooseCuts
+) -> list[SubFeature]:
     """A column's absent entries count as one heavy value. Empty columns get no feature."""
     if weight is not None and not weight.all():
         X, weight = X[weight > 0], weight[weight > 0]
     whole, by_column = _exactly_summable(weight), X.matrix.tocsc()
-    pages: list[Page] = []
+    pages: list[SubFeature] = []
     total, ends = len(X) if whole is None else whole.sum(), by_column.indptr
     values = by_column.data.astype(working_dtype(X.dtype), copy=False)
     fill = np.array([X.fill], values.dtype)
@@ -161,7 +166,7 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int, choose: ChooseC
     for source in sources.tolist() or [0]:
         if source in flags:
             pair = flags[source]
-            pages.append(Page(source, cuts=pair[1:], is_complete=True, below=pair[:1]))
+            pages.append(SubFeature(source, cuts=pair[1:], is_complete=True, below=pair[:1]))
             continue
         entries = slice(ends[source], ends[source + 1])
         column, is_full = values[entries], entries.stop - entries.start == len(X)
@@ -173,13 +178,13 @@ def _sparse_pages(X: SparseTable, weight: Weights, max_bin: int, choose: ChooseC
             column, own = np.unique(column, return_counts=True)
         if not is_full:
             column, own = np.concatenate([column, fill]), np.concatenate([own, [total - own.sum()]])
-        pages += paging.pages_of(column_cuts(source, column, own, max_bin, choose))
+        pages += paging.split_into_subfeatures(column_cuts(source, column, own, max_bin, choose))
     return pages
 
 
 def find_pages(
     X: Matrix, schema: Schema, weight: Weights, max_bin: int, choose: ChooseCuts
-) -> list[Page]:
+) -> list[SubFeature]:
     if isinstance(X, SparseTable):
         return _sparse_pages(X, weight, max_bin, choose)
     return _dense_pages(X, schema, weight, max_bin, choose)

@@ -14,7 +14,7 @@ import numpy as np
 
 from jaxboost.data import binning, sketch, tables
 from jaxboost.data.bins import padded_size
-from jaxboost.data.cuts import Cuts, Page, pack_cuts, working_dtype
+from jaxboost.data.cuts import Cuts, SubFeature, pack_cuts, working_dtype
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.on_device import pages_on_device
 from jaxboost.data.processes import SpreadDataset, from_every_process
@@ -32,7 +32,7 @@ def _summary(data: Dataset, X: Any, rows: slice) -> sketch.Summary:
     return sketch.summarise(X, data.schema, weight, data.max_bin, _no_cap)
 
 
-def _pages(data: Dataset) -> list[Page]:
+def _pages(data: Dataset) -> list[SubFeature]:
     if isinstance(data.X, jax.Array):
         return pages_on_device(data.X, data.sample_weight, data.max_bin, even_cuts, by_rank=False)
     if isinstance(data, SpreadDataset):

@@ -10,7 +10,7 @@ from jaxtyping import Float, Real
 
 from jaxboost.data import cuts as paging
 from jaxboost.data.categories import UNSEEN, Category, codes_of, joined_type
-from jaxboost.data.cuts import Cuts, Page, working_dtype
+from jaxboost.data.cuts import Cuts, SubFeature, working_dtype
 from jaxboost.data.midpoints import pack_midway
 from jaxboost.data.quantiles import ChooseCuts, Weights, category_pages, column_cuts
 from jaxboost.data.schema import DENSE, Schema, order_of
@@ -92,34 +92,36 @@ def _merged_sketch(first: Sketch, second: Sketch) -> Sketch:
     )
 
 
-def _at_bottom_of_rounding(page: Page) -> Float[np.ndarray, " cuts"]:
+def _at_bottom_of_rounding(page: SubFeature) -> Float[np.ndarray, " cuts"]:
     """Cuts across which float32 merges no values, though those just below them are not known."""
     with np.errstate(over="ignore", invalid="ignore"):
         rounded = page.cuts.astype(np.float32)
         bottom = (np.nextafter(rounded, -np.inf).astype(float) + rounded) / 2
         is_inside = bottom.astype(np.float32) == rounded
         bottom = np.where(is_inside, bottom, np.nextafter(bottom, np.inf))
-    return np.where(page.is_blurred | ~np.isfinite(bottom), page.cuts, bottom)
+    return np.where(page.is_ambiguous_in_float32 | ~np.isfinite(bottom), page.cuts, bottom)
 
 
-def pages_from(source: int, sketch: Sketch, max_bin: int, choose: ChooseCuts) -> Iterable[Page]:
+def pages_from(
+    source: int, sketch: Sketch, max_bin: int, choose: ChooseCuts
+) -> Iterable[SubFeature]:
     values, weights = sketch.values, sketch.weights
     if sketch.has_missing or not len(values):
         values, weights = np.append(values, np.float32(np.nan)), np.append(weights, 0)
     page = column_cuts(source, values, weights, max_bin, choose)
     if sketch.is_exact or not len(sketch.values):
-        return paging.pages_of(page)
+        return paging.split_into_subfeatures(page)
     greatest_so_far = np.maximum.accumulate(sketch.tops)
     below = greatest_so_far[np.searchsorted(sketch.values, page.cuts) - 1]
     if values.dtype == np.int64:
-        page = page._replace(is_blurred=np.abs(page.cuts) > 2**24)
+        page = page._replace(is_ambiguous_in_float32=np.abs(page.cuts) > 2**24)
     elif values.dtype == np.float64:
         page = page._replace(cuts=_at_bottom_of_rounding(page))
     # Where an earlier bucket reaches past a cut, no gap is known, and the cut stays where it is.
     page = page._replace(
         below=np.minimum(below, page.cuts), holds_infinity=paging.is_infinite(greatest_so_far[-1])
     )
-    return paging.pages_of(page)
+    return paging.split_into_subfeatures(page)
 
 
 def summarise(
@@ -227,8 +229,8 @@ def _by_weight(tally: Tally) -> list[Category]:
     return sorted(tally.weights, key=lambda category: (-tally.weights[category], category))
 
 
-def find_pages(summary: Summary, max_bin: int, choose: ChooseCuts) -> list[Page]:
-    pages: list[Page] = []
+def find_pages(summary: Summary, max_bin: int, choose: ChooseCuts) -> list[SubFeature]:
+    pages: list[SubFeature] = []
     for index, column in enumerate(summary.columns):
         if isinstance(column, Tally):
             counts = np.maximum([column.weights[category] for category in _by_weight(column)], 1)

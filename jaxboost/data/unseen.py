@@ -52,7 +52,7 @@ def with_missing_bins(
 ) -> tuple[Cuts, Int32[np.ndarray, " features"]]:
     """Give some features a bin for missing values. Also gives `WidenedColumns.extra_features`."""
     full = np.flatnonzero(chosen & (cuts.counts > LAST_CUT))
-    n_features = len(cuts.sources)
+    n_features = len(cuts.column_of_feature)
     extra_features = np.zeros(n_features, np.int32)
     extra_features[full] = n_features + np.arange(len(full))
 
@@ -66,7 +66,7 @@ def with_missing_bins(
         counts=counts,
         has_missing=(cuts.has_missing | chosen)[originals],
         is_categorical=cuts.is_categorical[originals],
-        sources=cuts.sources[originals],
+        column_of_feature=cuts.column_of_feature[originals],
         is_complete=cuts.is_complete[originals],
     )
     return widened, extra_features

@@ -142,7 +142,12 @@ def _tests(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> tuple[np.n
     )
     if only_missing_go_right.any():
         threshold[only_missing_go_right] = np.nan
-    return cuts.sources[feature], threshold, cuts.is_blurred[cut], _categories(routes, cuts)
+    return (
+        cuts.column_of_feature[feature],
+        threshold,
+        cuts.is_ambiguous_in_float32[cut],
+        _categories(routes, cuts),
+    )
 
 
 def _exact_tests(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> tuple[np.ndarray, ...]:

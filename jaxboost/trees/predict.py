@@ -14,7 +14,7 @@ from jaxboost.data import cuts as paging
 from jaxboost.data.binning import Searchable, bin_into, searchable
 from jaxboost.data.bins import BLOCK, dense_columns
 from jaxboost.data.bundling import bin_of_value
-from jaxboost.data.cuts import Cuts, Page
+from jaxboost.data.cuts import Cuts, SubFeature
 from jaxboost.data.schema import Matrix
 from jaxboost.data.sparse import SparseTable
 from jaxboost.native import ffi, simd
@@ -46,23 +46,29 @@ class BinnedForest(NamedTuple):
 
 def _bin_thresholds(
     forest: Forest, nodes: np.ndarray, routes: np.ndarray, first: int
-) -> list[Page]:
+) -> list[SubFeature]:
     """The pages for some numeric splits on one column. Their routes are filled in."""
     distinct, places = np.unique(forest.threshold[nodes], return_inverse=True)
     cuts, goes_left = distinct[~np.isnan(distinct)], forest.missing_left[nodes]
     has_missing = bool(goes_left.any() or len(cuts) < len(distinct))
     blurred = np.bincount(places, forest.is_blurred[nodes])[: len(cuts)] > 0
-    pages = list(paging.pages_of(Page(forest.feature[nodes[0]], cuts, blurred, has_missing)))
-    size = paging.page_size(has_missing)
+    pages = list(
+        paging.split_into_subfeatures(
+            SubFeature(forest.feature[nodes[0]], cuts, blurred, has_missing)
+        )
+    )
+    size = paging.cuts_per_subfeature(has_missing)
     page = np.minimum(places // size, len(pages) - 1)
     routes[nodes, FEATURE], routes[nodes, BIN] = first + page, places - size * page
     routes[nodes, MISSING_BIN] = goes_left * (np.minimum(len(cuts) - size * page, size) + 1)
     return pages
 
 
-def _bin_sets(forest: Forest, nodes: np.ndarray, routes: np.ndarray, first: int) -> list[Page]:
+def _bin_sets(
+    forest: Forest, nodes: np.ndarray, routes: np.ndarray, first: int
+) -> list[SubFeature]:
     """The same for categorical splits. A page ends where its codes stop mattering."""
-    pages: list[Page] = []
+    pages: list[SubFeature] = []
     for code in np.unique(forest.threshold[nodes]):
         own = nodes[forest.threshold[nodes] == code]
         members = members_of(forest.categories[own])
@@ -70,7 +76,9 @@ def _bin_sets(forest: Forest, nodes: np.ndarray, routes: np.ndarray, first: int)
         members[:, n_categories + 2 :] = False
         routes[own, FEATURE], routes[own, BIN] = first + len(pages), -1
         routes[own, -SET_WORDS:] = packed_sets(members).view("<i4")
-        pages.append(paging.category_page(forest.feature[nodes[0]], int(code), n_categories))
+        pages.append(
+            paging.categorical_subfeature(forest.feature[nodes[0]], int(code), n_categories)
+        )
     return pages
 
 
@@ -83,13 +91,13 @@ def bin_forest(forest: Forest) -> BinnedForest:
         (len(forest.left), ROUTE_COLUMNS + SET_WORDS * is_categorical.any()), np.int32
     )
     routes[:, LEFT] = forest.left
-    pages: list[Page] = []
+    pages: list[SubFeature] = []
     for nodes in np.split(splits[order], firsts)[1:]:
         bin_nodes = _bin_sets if is_categorical[nodes[0]] else _bin_thresholds
         pages += bin_nodes(forest, nodes, routes, len(pages))
-    cuts = paging.pack_cuts(pages or [Page(0, np.zeros(0))], forest.threshold.dtype)
-    first_pages = np.full(cuts.sources.max() + 1, -1, np.int32)
-    sources, places = np.unique(cuts.sources, return_index=True)
+    cuts = paging.pack_cuts(pages or [SubFeature(0, np.zeros(0))], forest.threshold.dtype)
+    first_pages = np.full(cuts.column_of_feature.max() + 1, -1, np.int32)
+    sources, places = np.unique(cuts.column_of_feature, return_index=True)
     first_pages[sources] = places
     values = np.pad(forest.value.T, ((0, 0), (0, _MOST_PICKED))).copy("C")
     prepare = functools.cache(functools.partial(searchable, cuts))
@@ -108,7 +116,7 @@ def _dense_batches(forest: BinnedForest, X: np.ndarray, work: BatchWork, starts:
 
 @kernel
 def _fill_block(fill: Any, cuts: Cuts, by_feature: np.ndarray) -> None:
-    for feature in range(cuts.sources.size):
+    for feature in range(cuts.column_of_feature.size):
         by_feature[feature] = bin_of_value(fill, cuts, feature)
 
 
@@ -127,7 +135,10 @@ def _enter(
         for entry in range(ends[row] - ends[0], ends[row + 1] - ends[0]):
             source = sources[entry]
             feature = first_pages[source] if source < first_pages.size else -1
-            while 0 <= feature < cuts.sources.size and cuts.sources[feature] == source:
+            while (
+                0 <= feature < cuts.column_of_feature.size
+                and cuts.column_of_feature[feature] == source
+            ):
                 absent = by_feature[feature, -1]
                 by_feature[feature, row] = (
                     absent if is_undone else bin_of_value(values[entry], cuts, feature)
@@ -140,7 +151,7 @@ def _sparse_batches(forest: BinnedForest, X: SparseTable, work: BatchWork, start
     cuts, matrix, n_rows = paging.cuts_for(X.dtype, forest.cuts), X.matrix, len(X)
     # Whole vectors are read, which past a few rows' end run on into the next features.
     pitch = min(n_rows, BLOCK) + (_PITCH_PADDING if n_rows >= BLOCK else 1)
-    by_feature = aligned_zeros((len(cuts.sources) + BLOCK // pitch, pitch), np.uint8)
+    by_feature = aligned_zeros((len(cuts.column_of_feature) + BLOCK // pitch, pitch), np.uint8)
     _fill_block(cuts.values.dtype.type(X.fill), cuts, by_feature)
     columns: Any = tuple(dense_columns(by_feature))
     for start in starts:
@@ -160,7 +171,7 @@ def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: i
     """Bin X a batch at a time and do some work on each, on all cores if that repays it."""
     is_sparse, n_features, cores = (
         isinstance(X, SparseTable),
-        len(forest.cuts.sources),
+        len(forest.cuts.column_of_feature),
         core_count(),
     )
     of_kind: Any = _sparse_batches if is_sparse else _dense_batches
