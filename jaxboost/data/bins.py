@@ -1,6 +1,10 @@
-"""Binned features, laid out for the kernels."""
+"""Binned features, laid out for the kernels.
 
-from typing import Any, NamedTuple
+The records here hold JAX arrays. While they are being built, and for prediction outside XLA, they
+hold NumPy arrays of the same shapes.
+"""
+
+from typing import NamedTuple, cast
 
 import jax
 import numpy as np
@@ -11,7 +15,7 @@ from jaxboost.data.cuts import MAX_BINS, Cuts
 BLOCK = 512  # rows are padded to a multiple of this, and kernels take them a block at a time
 CELL_MULTIPLE = 8
 GROUP_SIZE = 32
-_MOST_COARSELY_PADDED = 1 << 15  # up to here, compiling takes far longer than any padding
+_COARSE_PADDING_MAX_SIZE = 1 << 15  # up to here, compiling takes far longer than any padding
 
 # A histogram has one cell per bin, feature after feature, each padded to CELL_MULTIPLE cells.
 # A sparse matrix has many features of few bins, so only each GROUP_SIZE of them is padded.
@@ -30,10 +34,10 @@ class Columns(NamedTuple):
     """Every value's bin, feature by feature. For a dense table, only `dense` has any entries."""
 
     dense: UInt8[Array, "columns rows"]
-    places: Int32[Array, "features 4"]
+    places: Int32[Array, "features 4"]  # where each feature is stored, as described above
     starts: Int32[Array, " features_and_end"]  # of each feature's list
     rows: Int32[Array, " entries"]  # ascending within a list
-    bins: UInt8[Array, " entries"]
+    bins: UInt8[Array, " entries"]  # the bin of each of those rows
 
     @property
     def n_rows(self) -> int:
@@ -41,27 +45,42 @@ class Columns(NamedTuple):
 
 
 class ByRow(NamedTuple):
-    """The same, row by row, for histograms."""
+    """Every value's bin, row by row, for histograms. A dense table needs only `dense`."""
 
     dense: UInt8[Array, "rows columns"]
     slot_cells: Int32[Array, "columns 256"]  # the cell that each value stands for, or -1
-    starts: Int32[Array, " rows_and_end"]
-    cells: Int32[Array, " entries"]
+    starts: Int32[Array, " rows_and_end"]  # of each row's list
+    cells: Int32[Array, " entries"]  # the cell that each listed entry counts towards
 
 
 class Bins(NamedTuple):
-    """Every value's bin, in both orders, and where each bin lies in a histogram."""
+    """Every value's bin, in both orders, and where each bin lies in a histogram.
+
+    Attributes:
+        columns: The bins feature by feature, for partitioning rows and routing them.
+        by_row: The bins row by row, for histograms.
+        features: Each feature's FIRST_CELL, END_CELL, MISSING_CELL and CATEGORY_BINS.
+        cell_feature: The feature that each cell of a histogram belongs to.
+        cell_bin: The bin of that feature which the cell counts.
+        is_candidate: Whether a split may end its left side at a cell, with missing values going
+            right and, in a second row if any value is missing, with them going left.
+        sources: The column of the user's table for each feature: `Cuts.column_of_feature`.
+        all_sources: True for every column. Its shape tells compiled code how many there are.
+        categorical: The numbers of the categorical features.
+        unseen_bins: The bin that a feature's missing values get when rows are only routed, if no
+            training row has one; else 0.
+    """
 
     columns: Columns
     by_row: ByRow
     features: Int32[Array, "4 features"]
     cell_feature: Int32[Array, " cells"]
     cell_bin: Int32[Array, " cells"]
-    is_candidate: Bool[Array, "directions cells"]  # whether a split may end its left side here
-    sources: Int32[Array, " features"]  # the column of the user's table
+    is_candidate: Bool[Array, "directions cells"]
+    sources: Int32[Array, " features"]
     all_sources: Bool[Array, " sources"]
     categorical: Int32[Array, " categorical_features"]
-    unseen_bins: Int32[Array, " features"]  # the bin for missing values if no row has one, else 0
+    unseen_bins: Int32[Array, " features"]
 
     @property
     def n_rows(self) -> int:
@@ -89,60 +108,96 @@ class Bins(NamedTuple):
         return len(self.categorical) > 0
 
 
-_NO_NUMBERS = np.zeros(0, np.int32)
-_NO_LISTS = (np.zeros((0, 4), np.int32), _NO_NUMBERS, _NO_NUMBERS, np.zeros(0, np.uint8))
+def as_field(array: Array | np.ndarray) -> Array:
+    """Let a NumPy array stand in a field that will hold a JAX array. Nothing is converted."""
+    return cast(Array, array)
 
 
-def dense_columns(by_feature: Any) -> Columns:
-    return Columns._make((by_feature, *_NO_LISTS))
+_NO_INTEGERS = as_field(np.zeros(0, np.int32))
+_NO_BYTES = as_field(np.zeros(0, np.uint8))
+_NO_PLACES = as_field(np.zeros((0, 4), np.int32))
+_NO_SLOT_CELLS = as_field(np.zeros((0, MAX_BINS), np.int32))
 
 
-def dense_rows(by_row: Any) -> ByRow:
-    return ByRow._make((by_row, np.zeros((0, MAX_BINS), np.int32), _NO_NUMBERS, _NO_NUMBERS))
+def dense_columns(by_feature: UInt8[Array | np.ndarray, "features rows"] | None) -> Columns:
+    """Wrap a dense table's bins, which need no lists of entries. None leaves a gap for them."""
+    return Columns(
+        dense=cast(Array, by_feature),
+        places=_NO_PLACES,
+        starts=_NO_INTEGERS,
+        rows=_NO_INTEGERS,
+        bins=_NO_BYTES,
+    )
+
+
+def dense_rows(by_row: UInt8[Array | np.ndarray, "rows features"]) -> ByRow:
+    """Wrap the transpose of a dense table's bins."""
+    return ByRow(
+        dense=as_field(by_row), slot_cells=_NO_SLOT_CELLS, starts=_NO_INTEGERS, cells=_NO_INTEGERS
+    )
 
 
 def padded_size(size: int, least_multiple: int = BLOCK) -> int:
-    """Round up a little, so that similar sizes share compiled code."""
-    kept_bits = 3 if size <= _MOST_COARSELY_PADDED else 5
-    multiple = max(least_multiple, 1 << min(max(size.bit_length() - kept_bits, 0), 16))
-    return -(-size // multiple) * multiple
+    """Round a size up to a few significant bits, so that similar sizes share compiled code."""
+    significant_bits = 3 if size <= _COARSE_PADDING_MAX_SIZE else 5
+    dropped_bits = min(max(size.bit_length() - significant_bits, 0), 16)
+    multiple = max(least_multiple, 1 << dropped_bits)
+    return size + -size % multiple
 
 
-def cell_ranges(cuts: Cuts, is_sparse: bool) -> tuple[Int32[np.ndarray, " features"], ...]:
-    widths, size = cuts.n_bins, GROUP_SIZE if is_sparse else 1
-    firsts = np.arange(0, len(widths), size)
-    widths[np.minimum(firsts + size, len(widths)) - 1] += (
-        -np.add.reduceat(widths, firsts) % CELL_MULTIPLE
-    )
+def cell_ranges(
+    cuts: Cuts, is_sparse: bool
+) -> tuple[Int32[np.ndarray, " features"], Int32[np.ndarray, " features"]]:
+    """Return where each feature's cells start and end in a histogram, padding included."""
+    widths = cuts.n_bins
+    group_size = GROUP_SIZE if is_sparse else 1
+    group_firsts = np.arange(0, len(widths), group_size)
+    group_lasts = np.minimum(group_firsts + group_size, len(widths)) - 1
+    widths[group_lasts] += -np.add.reduceat(widths, group_firsts) % CELL_MULTIPLE
     ends = np.cumsum(widths, dtype=np.int32)
     return ends - widths, ends
 
 
-def unseen_bins(cuts: Cuts, is_complete: Bool[np.ndarray, " features"]) -> np.ndarray:
-    """For a numeric feature it follows the bins of values, and so can be 256. See `unseen`."""
+def unseen_bins(
+    cuts: Cuts, is_complete: Bool[np.ndarray, " features"]
+) -> Int32[np.ndarray, " features"]:
+    """Return `Bins.unseen_bins`.
+
+    A numeric feature's follows its bins of values, and so can be 256, which `unseen` deals with.
+    """
     missing_bins = np.where(cuts.is_categorical, cuts.counts, cuts.counts + 1)
     return np.where(is_complete, missing_bins, 0).astype(np.int32)
 
 
-def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_sources: int) -> Bins:
-    """Lay out the histogram, and put everything on the device."""
-    starts, ends = cell_ranges(cuts, len(columns.places) > 0)
-    n_bins, has_missing = cuts.n_bins, cuts.has_missing
+def arrange(columns: Columns, by_row: ByRow, cuts: Cuts, n_columns: int) -> Bins:
+    """Lay out the histogram for a table of so many columns, and put everything on the device."""
+    starts, ends = cell_ranges(cuts, is_sparse=len(columns.places) > 0)
+    n_bins = cuts.n_bins
     cells = np.arange(padded_size(int(ends[-1]), 64))
-    feature = np.searchsorted(starts, cells, side="right") - 1
-    bin_ = np.minimum(cells - starts[feature], MAX_BINS - 1)
-    is_candidate = [bin_ < n_bins[feature] - 1]
-    if has_missing.any():
-        is_candidate.append(has_missing[feature] & (bin_ < n_bins[feature] - 2))
-    missing_cells = np.where(has_missing, starts + n_bins - 1, 0)
-    layout = (
-        np.array([starts, ends, missing_cells, cuts.is_categorical * n_bins], np.int32),
-        feature.astype(np.int32),
-        bin_.astype(np.int32),
-        np.array(is_candidate),
-        cuts.column_of_feature,
-        np.ones(n_sources, bool),
-        np.flatnonzero(cuts.is_categorical).astype(np.int32),
-        unseen_bins(cuts, cuts.is_complete),
+    cell_feature = np.searchsorted(starts, cells, side="right") - 1
+    cell_bin = np.minimum(cells - starts[cell_feature], MAX_BINS - 1)
+
+    # A split must leave some bin on its right, and missing values that go left are not one.
+    last_bin = n_bins[cell_feature] - 1
+    is_candidate = [cell_bin < last_bin]
+    if cuts.has_missing.any():
+        is_candidate.append(cuts.has_missing[cell_feature] & (cell_bin < last_bin - 1))
+
+    features = np.empty((4, cuts.n_features), np.int32)
+    features[FIRST_CELL] = starts
+    features[END_CELL] = ends
+    features[MISSING_CELL] = np.where(cuts.has_missing, starts + n_bins - 1, 0)
+    features[CATEGORY_BINS] = np.where(cuts.is_categorical, n_bins, 0)
+    on_host = Bins(
+        columns=columns,
+        by_row=by_row,
+        features=as_field(features),
+        cell_feature=as_field(cell_feature.astype(np.int32)),
+        cell_bin=as_field(cell_bin.astype(np.int32)),
+        is_candidate=as_field(np.array(is_candidate)),
+        sources=as_field(cuts.column_of_feature),
+        all_sources=as_field(np.ones(n_columns, bool)),
+        categorical=as_field(np.flatnonzero(cuts.is_categorical).astype(np.int32)),
+        unseen_bins=as_field(unseen_bins(cuts, cuts.is_complete)),
     )
-    return Bins(*jax.device_put((columns, by_row, *layout)))
+    return jax.device_put(on_host)

@@ -1,4 +1,8 @@
-"""Matching one column's categories to another's, by value."""
+"""Matching one column's categories to another's, by value.
+
+A category's code is its place in the column's tuple of categories. The same category may come
+back in another type (1 as 1.0 or "1", 0.1 as a float32), and must not then pass for a new one.
+"""
 
 import collections
 import contextlib
@@ -10,11 +14,13 @@ import numpy as np
 
 Category = str | float
 
-UNSEEN = -1
-TEXT, MIXED, OBJECTS = "text", "mixed", "objects"
-MOST_DECLARED = 1 << 17
+UNSEEN = -1  # the code of a category that training did not have
+TEXT = "text"
+MIXED = "mixed"
+OBJECTS = "objects"
+MAX_DECLARED = 1 << 17
 
-_FLOATS = ("float16", "float32", "float64")
+_FLOATS = ("float16", "float32", "float64")  # the coarsest first
 _WHOLE_NUMBER = re.compile(r"(-?[0-9]{1,30})(\.0+)?")
 
 
@@ -35,13 +41,14 @@ class CategoryType(NamedTuple):
 
 
 def as_category(value: str | float) -> Category:
-    """Text without its outer spaces, or a number that is an `int` if it is whole."""
+    """Normalise a value: text loses its outer spaces, and a whole number becomes an `int`."""
     if isinstance(value, str):
         return str(value).strip()
     return int(value) if abs(value) < np.inf and value == int(value) else float(value)
 
 
 def is_text(categories: Sequence[Category]) -> bool:
+    """Return whether a column's categories are text. They are all text or all numbers."""
     return len(categories) > 0 and isinstance(categories[0], str)
 
 
@@ -54,39 +61,44 @@ def _rounded(numbers: Sequence[Category], dtype: str) -> list[float]:
         return list(np.array(numbers, np.float64).astype(dtype).tolist())
 
 
-def _codes_by_rounding(known: Sequence[Category], dtype: str) -> dict[float, list[int]]:
+def _codes_by_rounded_value(categories: Sequence[Category], dtype: str) -> dict[float, list[int]]:
+    """Group the codes of some numbers by what the numbers round to in that type."""
     codes = collections.defaultdict(list)
-    for code, rounded in enumerate(_rounded(known, dtype)):
+    for code, rounded in enumerate(_rounded(categories, dtype)):
         codes[rounded].append(code)
     return codes
 
 
 def _match_numbers(
-    name: str, given: Sequence[Category], known: Sequence[Category], precision: str | None
+    name: str, numbers: Sequence[Category], trained: Sequence[Category], precision: str | None
 ) -> list[int]:
-    """Compare in the coarser of the two columns' precisions, if either held floats."""
-    by_precision = _codes_by_rounding(known, precision) if precision else {}
-    by_float32 = _codes_by_rounding(known, "float32")
-    keys = zip(_rounded(given, precision or "float64"), _rounded(given, "float32"), strict=True)
+    """Return the codes of the trained categories that equal these numbers but for rounding.
+
+    `precision` is the coarser of the two columns' types, if either held floats.
+    """
+    codes_in_precision = _codes_by_rounded_value(trained, precision) if precision else {}
+    codes_in_float32 = _codes_by_rounded_value(trained, "float32")
+    in_precision = _rounded(numbers, precision or "float64")
+    in_float32 = _rounded(numbers, "float32")
     codes = []
-    for number, (key, narrow) in zip(given, keys, strict=True):
-        matches = by_precision.get(key, [])
+    for number, rounded, narrow in zip(numbers, in_precision, in_float32, strict=True):
+        matches = codes_in_precision.get(rounded, [])
         if not matches and isinstance(number, float):
             # A fraction that was float32 shows it even after it has been widened.
-            alike = by_float32.get(narrow, [])
-            matches = [code for code in alike if narrow in (number, known[code])]
+            candidates = codes_in_float32.get(narrow, [])
+            matches = [code for code in candidates if narrow in (number, trained[code])]
         if len(matches) > 1:
             raise ValueError(
                 f"column {name!r} holds {number}, which as a float could be the category "
-                f"{known[matches[0]]} or {known[matches[1]]}; pass it in the type that training "
-                "had, and list it in categorical= if you make a Dataset"
+                f"{trained[matches[0]]} or {trained[matches[1]]}; pass it in the type that "
+                "training had, and list it in categorical= if you make a Dataset"
             )
         codes.append(matches[0] if matches else UNSEEN)
     return codes
 
 
 def _other_spellings(category: Category) -> list[Category]:
-    """What it would be, had it passed through another type: 1, "1" and "1.0"; "a" and b"a"."""
+    """List what a category could become in another type: 1, "1" and "1.0"; "a" and b"a"."""
     text = str(category)
     if text.startswith("b'") and text.endswith("'"):
         text = text[2:-1]
@@ -106,7 +118,10 @@ def _other_spellings(category: Category) -> list[Category]:
 def _match_spelling(
     name: str, category: Category, code_of: dict[Category, int], is_mixed: bool
 ) -> int:
-    """In a mixed column a number and its text are one category. Elsewhere that is a slip."""
+    """Return the code of a category that training spelt differently, or UNSEEN if it had none.
+
+    In a mixed column a number and its text are one category. Elsewhere that is a slip, and refused.
+    """
     for spelling in _other_spellings(category):
         if spelling not in code_of:
             continue
@@ -121,46 +136,55 @@ def _match_spelling(
 
 def codes_of(
     name: str,
-    given: Sequence[Category],
-    given_dtype: str,
-    known: Sequence[Category],
-    known_dtype: str,
+    categories: Sequence[Category],
+    dtype: str,
+    trained: Sequence[Category],
+    trained_dtype: str,
 ) -> list[int]:
-    """Each given category's place among the known ones, or UNSEEN."""
-    code_of = {category: code for code, category in enumerate(known)}
-    codes = [code_of.get(category, UNSEEN) for category in given]
-    if is_text(given) or is_text(known):
-        is_mixed = MIXED in (given_dtype, known_dtype)
+    """Return each category's place among those of training, or UNSEEN.
+
+    The two types are as in `CategoryType.dtype`, and `name` is the column's, for errors.
+    """
+    code_of = {category: code for code, category in enumerate(trained)}
+    codes = [code_of.get(category, UNSEEN) for category in categories]
+    if is_text(categories) or is_text(trained):
+        is_mixed = MIXED in (dtype, trained_dtype)
         return [
             _match_spelling(name, category, code_of, is_mixed) if code == UNSEEN else code
-            for category, code in zip(given, codes, strict=True)
+            for category, code in zip(categories, codes, strict=True)
         ]
 
-    precision = _coarsest_float(given_dtype, known_dtype)
+    precision = _coarsest_float(dtype, trained_dtype)
     exact_below = 2 ** (np.finfo(precision).nmant + 1) if precision else np.inf
     # A rounded number may equal one category though it came from another.
-    was_rounded = given_dtype == precision != known_dtype
+    was_rounded = dtype == precision and trained_dtype != precision
     doubtful = [
         place
-        for place, number in enumerate(given)
+        for place, number in enumerate(categories)
         if (was_rounded or codes[place] == UNSEEN)
         and not (isinstance(number, int) and abs(number) < exact_below)
     ]
     if doubtful:
-        matches = _match_numbers(name, [given[place] for place in doubtful], known, precision)
+        numbers = [categories[place] for place in doubtful]
+        matches = _match_numbers(name, numbers, trained, precision)
         for place, code in zip(doubtful, matches, strict=True):
             codes[place] = code
     return codes
 
 
 def joined_type(first: CategoryType, second: CategoryType) -> CategoryType:
-    """The type of a column that has parts of both."""
-    dtypes = (first.dtype, second.dtype)
+    """Return the type of a column that has parts of both types."""
     is_coded = first.is_coded or second.is_coded
     if first.dtype != second.dtype:
-        dtype = MIXED if MIXED in dtypes else _coarsest_float(*dtypes) or OBJECTS
-        return CategoryType(dtype, is_coded)
+        if MIXED in (first.dtype, second.dtype):
+            return CategoryType(dtype=MIXED, is_coded=is_coded)
+        dtype = _coarsest_float(first.dtype, second.dtype) or OBJECTS
+        return CategoryType(dtype=dtype, is_coded=is_coded)
     if first.declared is None or second.declared is None:
-        return CategoryType(first.dtype, is_coded)
+        return CategoryType(dtype=first.dtype, is_coded=is_coded)
     declared = tuple(dict.fromkeys(first.declared + second.declared))
-    return CategoryType(first.dtype, is_coded, declared if len(declared) <= MOST_DECLARED else None)
+    return CategoryType(
+        dtype=first.dtype,
+        is_coded=is_coded,
+        declared=declared if len(declared) <= MAX_DECLARED else None,
+    )

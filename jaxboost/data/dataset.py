@@ -4,14 +4,16 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
+from jaxtyping import Int64
+from numpy.typing import ArrayLike
 
 from jaxboost.data import arrays, binning, tables
-from jaxboost.data.batches import Folder, mapped_zeros, spool
+from jaxboost.data.arrays import Table
+from jaxboost.data.batches import Batch, Folder, mapped_zeros, spool
 from jaxboost.data.bins import Bins, Columns
 from jaxboost.data.conform import conform
 from jaxboost.data.cuts import MAX_BINS, Cuts, working_dtype
@@ -25,15 +27,17 @@ from jaxboost.data.unseen import WidenedColumns, columns_with_missing
 LARGEST_MAX_BIN = 1 << 16
 
 
-def _checked(max_bin: int) -> int:
+def _checked_max_bin(max_bin: int) -> int:
     if not isinstance(max_bin, int | np.integer) or not 2 <= max_bin <= LARGEST_MAX_BIN:
         raise ValueError(f"max_bin must be an integer from 2 to {LARGEST_MAX_BIN}, not {max_bin!r}")
     return int(max_bin)
 
 
 class _Selection(NamedTuple):
+    """The rows that a subset took from a `Dataset`, which it does not keep alive."""
+
     whole: "weakref.ref[Dataset]"
-    rows: np.ndarray
+    rows: Int64[np.ndarray, " chosen"]
 
 
 class Dataset(Targets):
@@ -56,19 +60,19 @@ class Dataset(Targets):
             or of a categorical type. An ordered one keeps its order unless it is listed.
     """
 
-    own_rows = slice(None)  # those whose features this process has
+    own_rows = slice(None)  # the rows whose features this process has; see `SpreadDataset`
     # Where the cuts came from, if not from X itself, so that `released` can find them again.
     batch_sizes: tuple[int, ...] = ()
     taken_from: _Selection | None = None
 
     def __init__(
         self,
-        X: Any,
+        X: Table,
         y: ArrayLike,
         *,
         sample_weight: ArrayLike | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
-        group: Any = None,
+        group: ArrayLike | None = None,
         base_margin: ArrayLike | None = None,
         max_bin: int = MAX_BINS,
         missing: float | str = np.nan,
@@ -76,23 +80,29 @@ class Dataset(Targets):
     ) -> None:
         if y is None:
             raise TypeError("y is required, unless X is a Dataset")
-        self.max_bin = _checked(max_bin)
+        self.max_bin = _checked_max_bin(max_bin)
         self.X, schema = tables.read(X, missing, categorical)
-        columns = {"extras": extras, "group": group, "base_margin": base_margin}
-        super().__init__(y, len(self.X), sample_weight=sample_weight, **columns)
+        super().__init__(
+            y,
+            len(self.X),
+            sample_weight=sample_weight,
+            extras=extras,
+            group=group,
+            base_margin=base_margin,
+        )
         self.schema = tables.by_frequency(self.X, schema, self.sample_weight)
 
     @classmethod
     def from_batches(
         cls,
-        batches: Iterable[Any],
+        batches: Iterable[Batch],
         *,
         folder: Folder = None,
         max_bin: int = MAX_BINS,
         missing: float = np.nan,
         categorical: Sequence[str | int] = (),
     ) -> "Dataset":
-        """A table that need not fit in memory. Its features and bins are kept in files.
+        """Read a table that need not fit in memory. Its features and bins are kept in files.
 
         Args:
             batches: Each is `(X, y)`, or a dict of `X`, `y` and other arguments of `Dataset` that
@@ -101,51 +111,58 @@ class Dataset(Targets):
                 no names, and vanish with the `Dataset`.
             max_bin: As for `Dataset`, and so are the rest.
         """
-        table = spool(batches, folder, _checked(max_bin), missing, categorical)
+        table = spool(batches, folder, _checked_max_bin(max_bin), missing, categorical)
         data = cls.of_parts(table.X, table.schema, table.targets, max_bin)
-        data.cuts, data.batch_sizes = table.cuts, table.batch_sizes
+        data.cuts = table.cuts
+        data.batch_sizes = table.batch_sizes
         allocate = functools.partial(mapped_zeros, folder, dtype=np.uint8)
-        data.bins = binning.bin_for_growth(table.X, table.cuts, data.n_padded, None, allocate)
+        data.bins = binning.bin_for_growth(table.X, table.cuts, data.n_padded, allocate=allocate)
         return data
 
     @staticmethod
     def of_parts(X: Matrix, schema: Schema, targets: Targets, max_bin: int) -> "Dataset":
+        """Assemble a `Dataset` from features and targets that are validated already."""
         data = Dataset.__new__(Dataset)
         vars(data).update(vars(targets), X=X, schema=schema, max_bin=max_bin)
         return data
 
-    def of_all_rows(self, compute: Callable[[Any, slice], np.ndarray]) -> np.ndarray:
-        """`compute(X, which rows those are)`, whose last axis is the rows."""
+    def of_all_rows(self, compute: Callable[[Matrix, slice], np.ndarray]) -> np.ndarray:
+        """Return `compute(X, own_rows)`, joined along its last axis across any processes."""
         return compute(self.X, self.own_rows)
 
     def __repr__(self) -> str:
         return f"Dataset({len(self)} rows, {self.schema.n_features} features)"
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
+        # Bins can be made again, and a weak reference cannot be pickled. Copies lose them too.
         left_out = ("bins", "presorted", "taken_from")
         return {name: value for name, value in vars(self).items() if name not in left_out}
 
     @functools.cached_property
     def cuts(self) -> Cuts:
+        """The boundaries between bins, found on first use."""
         if isinstance(self.X, jax.Array):
             return cuts_on_device(self.X, self.sample_weight, self.max_bin)
         return find_cuts(self.X, self.schema, self.sample_weight, self.max_bin)
 
     @functools.cached_property
     def bins(self) -> Bins:
+        """Every value's bin, on the device, found on first use."""
         return binning.bin_for_growth(self.X, self.cuts, self.n_padded)
 
     @property
     def is_narrow(self) -> bool:
+        """Whether the features, and so the thresholds, are float32."""
         return working_dtype(self.X.dtype) == np.float32
 
     @functools.cached_property
     def presorted(self) -> Presorted:
+        """The features as exact search takes them, sorted on first use."""
         is_complete = ~columns_with_missing(self.X, self.counted)
         return presort(self.X, self.n_padded, self.is_narrow, is_complete)
 
     def binned_like(self, training: "Dataset") -> Columns | WidenedColumns:
-        """These rows' bins under another set's cuts, for routing them through its trees."""
+        """Bin these rows with another set's cuts, for routing them through its trees."""
         # Rows of weight 0 had no say in the cuts, so they may hold missing values that have no bin.
         if self.X is training.X and (self is training or isinstance(training.counted, slice)):
             return training.bins.columns
@@ -154,39 +171,44 @@ class Dataset(Targets):
         return binning.bin_columns(self.X, training.cuts, self.n_padded)
 
     def subset(self, rows: ArrayLike, n_padded: int = 0) -> Self:
-        """Some of the rows, given by their numbers or by a mask, with the cuts of all.
+        """Return some of the rows, given by their numbers or by a mask, with the cuts of all.
 
         Subsets with the same `n_padded`, a multiple of 512, can share compiled code.
         """
         numbers = arrays.as_row_numbers(rows, len(self))
         part = super().subset(numbers)
-        part.X, part.cuts, part.n_padded = self.X[numbers], self.cuts, max(part.n_padded, n_padded)
+        part.X = self.X[numbers]
+        part.cuts = self.cuts
+        part.n_padded = max(part.n_padded, n_padded)
         part.bins = binning.take_rows(self.bins, numbers, part.X, self.cuts, part.n_padded)
-        part.batch_sizes, part.taken_from = (), _Selection(weakref.ref(self), numbers)
+        part.batch_sizes = ()
+        part.taken_from = _Selection(whole=weakref.ref(self), rows=numbers)
         if self.cuts.has_missing.any():
             is_complete = ~columns_with_missing(part.X, part.counted)
             part.bins = binning.with_complete_columns(part.bins, self.cuts, is_complete)
         return part
 
     def with_max_bin(self, max_bin: int) -> Self:
-        """These rows, binned now."""
+        """Return these rows with at most so many bins per feature, binned at once."""
         other = self if max_bin == self.max_bin else self._unbinned()
-        other.max_bin = _checked(max_bin)
-        other.bins = other.bins
+        other.max_bin = _checked_max_bin(max_bin)
+        other.bins = other.bins  # reading the property is what bins them
         return other
 
     def like(self, schema: Schema) -> Self:
-        """These rows, with the columns, categories and missing value of some training data."""
+        """Return these rows with the columns, categories and missing value of training data."""
         if self.schema is schema:
             return self
         X = conform(self.X, self.schema, schema)
         other = copy.copy(self) if X is self.X else self._unbinned()
         if X is self.X and "bins" in vars(self):
             other.bins = self.bins
-        other.X, other.schema = X, schema
+        other.X = X
+        other.schema = schema
         return other
 
     def _unbinned(self) -> Self:
+        """Return a copy that will find its own cuts and bins."""
         other = copy.copy(self)
         vars(other).pop("cuts", None)
         other.batch_sizes = ()

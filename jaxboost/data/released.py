@@ -7,7 +7,7 @@ ordered categories had no order, and a missing value that training never saw wen
 
 import copy
 import itertools
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import numpy as np
@@ -16,50 +16,58 @@ from jaxboost.data import binning, sketch, tables
 from jaxboost.data.bins import padded_size
 from jaxboost.data.cuts import Cuts, SubFeature, pack_cuts, working_dtype
 from jaxboost.data.dataset import Dataset
-from jaxboost.data.on_device import pages_on_device
+from jaxboost.data.on_device import features_on_device
 from jaxboost.data.processes import SpreadDataset, from_every_process
-from jaxboost.data.quantiles import find_pages
-from jaxboost.data.schema import DATES, DURATIONS, Schema
+from jaxboost.data.quantiles import find_features
+from jaxboost.data.schema import DATES, DURATIONS, Matrix, Schema
 from jaxboost.data.shares import even_cuts
 
 
 def _no_cap(weights: np.ndarray, n_buckets: int) -> float:
+    """A `sketch.WeightCap` under which a heavy value counts in full."""
     return np.inf
 
 
-def _summary(data: Dataset, X: Any, rows: slice) -> sketch.Summary:
+def _summarise(data: Dataset, X: Matrix, rows: slice) -> sketch.Summary:
+    """Summarise some rows of the data, whose features are X."""
     weight = None if data.sample_weight is None else data.sample_weight[rows]
-    return sketch.summarise(X, data.schema, weight, data.max_bin, _no_cap)
+    return sketch.summarise(np.asarray(X), data.schema, weight, data.max_bin, _no_cap)
 
 
-def _pages(data: Dataset) -> list[SubFeature]:
+def _find_features(data: Dataset) -> list[SubFeature]:
+    """Choose cuts at even steps of weight, by the route that the table came by."""
     if isinstance(data.X, jax.Array):
-        return pages_on_device(data.X, data.sample_weight, data.max_bin, even_cuts, by_rank=False)
+        return features_on_device(
+            data.X, data.sample_weight, data.max_bin, even_cuts, by_rank=False
+        )
+    summaries: Iterable[sketch.Summary]
     if isinstance(data, SpreadDataset):
-        summaries: Any = from_every_process(lambda: _summary(data, data.X, data.own_rows))
+        summaries = from_every_process(lambda: _summarise(data, data.X, data.own_rows))
     elif data.batch_sizes:
-        ends = itertools.accumulate(data.batch_sizes, initial=0)
-        batches = itertools.starmap(slice, itertools.pairwise(ends))
-        summaries = (_summary(data, data.X[rows], rows) for rows in batches)
+        bounds = itertools.accumulate(data.batch_sizes, initial=0)
+        batches = [slice(start, stop) for start, stop in itertools.pairwise(bounds)]
+        summaries = (_summarise(data, data.X[rows], rows) for rows in batches)
     else:
-        return find_pages(data.X, data.schema, data.sample_weight, data.max_bin, even_cuts)
-    whole = sketch.combine(summaries, data.max_bin, _no_cap)
-    return sketch.find_pages(whole, data.max_bin, even_cuts)
+        return find_features(data.X, data.schema, data.sample_weight, data.max_bin, even_cuts)
+    summary = sketch.combine(summaries, data.max_bin, _no_cap)
+    return sketch.find_features(summary, data.max_bin, even_cuts)
 
 
 def _forget_order_and_zones(data: Dataset) -> None:
-    schema, unordered = data.schema, dict(data.schema.categories)
+    """Make the data's ordered categories plain ones, and its dates all of one kind."""
+    schema = data.schema
+    categories = dict(schema.categories)
     if schema.levels:
         data.X = np.array(data.X)
         weight = None if data.sample_weight is None else data.sample_weight[data.own_rows]
-        ranked = tables.by_frequency(data.X, schema._replace(categories=schema.levels), weight)
-        unordered |= ranked.categories
+        renumbered = tables.by_frequency(data.X, schema._replace(categories=schema.levels), weight)
+        categories |= renumbered.categories
     times = {index: kind if kind == DURATIONS else DATES for index, kind in schema.times.items()}
-    data.schema = schema._replace(categories=unordered, levels={}, times=times)
+    data.schema = schema._replace(categories=categories, levels={}, times=times)
 
 
 def dataset(data: Dataset) -> Dataset:
-    """The same rows, with the schema, cuts and bins of that time.
+    """Return the same rows, with the schema, cuts and bins of that time.
 
     Subsets and evaluation sets that are then made from it are binned as they were, too.
     """
@@ -67,18 +75,34 @@ def dataset(data: Dataset) -> Dataset:
         return dataset(whole).subset(data.taken_from.rows, data.n_padded)
     old = copy.copy(data)
     _forget_order_and_zones(old)
-    cuts = pack_cuts(_pages(old), working_dtype(old.X.dtype))
+    cuts = pack_cuts(_find_features(old), working_dtype(old.X.dtype))
     old.cuts = cuts._replace(is_complete=np.zeros_like(cuts.is_complete))
     if isinstance(old, SpreadDataset):
         old.bins = binning.bin_for_growth(old.X, old.cuts, padded_size(len(old.X)))
     return old
 
 
-def cuts_fields(cuts: Cuts) -> tuple[Any, ...]:
-    """The fields that `Cuts` had."""
-    return cuts[: Cuts._fields.index("is_complete")]
+def cuts_fields(cuts: Cuts) -> tuple[object, ...]:
+    """Return the fields that `Cuts` had, in their order."""
+    return (
+        cuts.values,
+        cuts.is_ambiguous_in_float32,
+        cuts.starts,
+        cuts.counts,
+        cuts.has_missing,
+        cuts.is_categorical,
+        cuts.column_of_feature,
+    )
 
 
-def schema_fields(schema: Schema) -> tuple[Any, ...]:
-    """The fields that `Schema` had."""
-    return schema[: Schema._fields.index("levels")]
+def schema_fields(schema: Schema) -> tuple[object, ...]:
+    """Return the fields that `Schema` had, in their order."""
+    return (
+        schema.n_features,
+        schema.names,
+        schema.missing,
+        schema.absent_is_missing,
+        schema.categories,
+        schema.times,
+        schema.narrow,
+    )

@@ -1,19 +1,18 @@
-"""Finding the number that a user has named to mean missing."""
+"""Finding the sentinel: the number that a user has named to mean missing."""
 
 import numpy as np
-from jaxtyping import Bool, Real
+from jaxtyping import Bool, Shaped
 
-from jaxboost.data.arrays import as_floats
-
-_EXACT_INTEGERS = 2**53
+from jaxboost.data.arrays import EXACT_INTEGERS, as_floats
 
 
 def spellings(missing: float) -> set[float]:
-    """The float64 values that stand for it: -999.9 has become -999.900024 if it was ever float32.
+    """Return the float64 values that stand for the sentinel.
 
-    A whole number stands only for itself, since its neighbours may be real values.
+    -999.9 has become -999.900024 if it was ever float32. A whole number stands only for itself,
+    since its neighbours may be real values.
     """
-    is_whole = missing.is_integer() and abs(missing) < _EXACT_INTEGERS
+    is_whole = missing.is_integer() and abs(missing) < EXACT_INTEGERS
     with np.errstate(over="ignore"):
         narrow = np.float32(missing)
     if is_whole or not np.isfinite(narrow):
@@ -23,18 +22,23 @@ def spellings(missing: float) -> set[float]:
     return {missing, float(narrow)}
 
 
-def is_sentinel(values: Real[np.ndarray, "*shape"], missing: float) -> Bool[np.ndarray, "*shape"]:
+def is_sentinel(values: Shaped[np.ndarray, "*shape"], missing: float) -> Bool[np.ndarray, "*shape"]:
+    """Return which values are the sentinel, in any of its spellings."""
     with np.errstate(over="ignore"):
-        found = values == missing
+        is_match = values == missing
         for spelling in spellings(missing) - {missing}:
-            found |= values == spelling
-    return found
+            is_match |= values == spelling
+    return is_match
 
 
 def without_sentinel(
-    name: str, values: Real[np.ndarray, "*shape"], missing: float
-) -> Real[np.ndarray, "*shape"]:
-    """The values with NaN for the sentinel; the same array if it is not there."""
-    if np.isnan(missing) or not (is_missing := is_sentinel(values, missing)).any():
+    name: str, values: Shaped[np.ndarray, "*shape"], missing: float
+) -> Shaped[np.ndarray, "*shape"]:
+    """Return the values with NaN for the sentinel; the same array if it is not there."""
+    if np.isnan(missing):
         return values
+    is_missing = is_sentinel(values, missing)
+    if not is_missing.any():
+        return values
+    # A JAX array is to stay on its device.
     return values.__array_namespace__().where(is_missing, np.nan, as_floats(name, values))

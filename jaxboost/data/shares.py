@@ -18,28 +18,35 @@ WeightBelow = Real[np.ndarray, " gaps"]
 
 @kernel
 def _choose_evenly(weight_below: np.ndarray, total: float, chosen: np.ndarray) -> int:
-    count, index, used = 0, 0, 0.0
-    while count < chosen.size and index < weight_below.size:
-        if weight_below.size - index > chosen.size - count:
-            target = used + (total - used) / (chosen.size - count + 1)
-            while index + 1 < weight_below.size and (
-                weight_below[index] + weight_below[index + 1] < 2 * target
+    """Fill `chosen` with the gaps that `even_cuts` returns, and count them."""
+    n_chosen = 0
+    gap = 0
+    weight_used = 0.0
+    while n_chosen < chosen.size and gap < weight_below.size:
+        cuts_left = chosen.size - n_chosen
+        if weight_below.size - gap > cuts_left:  # or else every gap that is left gets a cut
+            target = weight_used + (total - weight_used) / (cuts_left + 1)
+            # Move on while the next gap is nearer to the target.
+            while gap + 1 < weight_below.size and (
+                weight_below[gap] + weight_below[gap + 1] < 2 * target
             ):
-                index += 1
-        chosen[count], used = index, weight_below[index]
-        count, index = count + 1, index + 1
-    return count
+                gap += 1
+        chosen[n_chosen] = gap
+        weight_used = weight_below[gap]
+        n_chosen += 1
+        gap += 1
+    return n_chosen
 
 
 def even_cuts(weight_below: WeightBelow, total: float, n_cuts: int) -> Int64[np.ndarray, " cuts"]:
-    """Cuts from the bottom up, each of which aims at an equal share of the weight that is left."""
+    """Choose cuts from the bottom up, each aiming at an equal share of the weight that is left."""
     chosen = np.empty(n_cuts, np.int64)
     return chosen[: _choose_evenly(weight_below, total, chosen)]
 
 
 @kernel
 def _heaviest(weight_below: np.ndarray, total: float) -> float:
-    """The greatest weight of any value, found without making an array of them."""
+    """Return the greatest weight of any value, found without making an array of them."""
     heaviest = weight_below[0]
     for index in range(weight_below.size - 1):
         heaviest = max(heaviest, weight_below[index + 1] - weight_below[index])
@@ -47,7 +54,7 @@ def _heaviest(weight_below: np.ndarray, total: float) -> float:
 
 
 def share_of_a_bin(weights: Float[np.ndarray, " values"], n_bins: int) -> float:
-    """The weight that is left for each bin once every heavy value has taken one.
+    """Return the weight that is left for each bin once every heavy value has taken one.
 
     Taking a heavy value out lowers the share, which can make others heavy in turn. There must be
     more values than bins.
@@ -60,20 +67,25 @@ def share_of_a_bin(weights: Float[np.ndarray, " values"], n_bins: int) -> float:
 
 
 def _apportion(weights: list[float], sizes: list[int], n_bins: int) -> list[int]:
-    """Count out bins to runs of values: one each, heaviest first, then to the most crowded."""
+    """Count out bins to runs of values: one each, heaviest first, then to the most crowded.
+
+    A run has a weight, and a size, which is its number of values and so the most bins it can use.
+    """
     counts = [0] * len(weights)
-    queue = [(False, -weight, run) for run, weight in enumerate(weights)]
-    heapq.heapify(queue)
+    # The least claim is met first: (whether the run has a bin, minus its weight per bin, the run).
+    claims = [(False, -weight, run) for run, weight in enumerate(weights)]
+    heapq.heapify(claims)
     for _ in range(n_bins):
-        *_, run = heapq.heappop(queue)
+        _, _, run = heapq.heappop(claims)
         counts[run] += 1
         if counts[run] < sizes[run]:
-            heapq.heappush(queue, (True, -weights[run] / counts[run], run))
+            weight_per_bin = weights[run] / counts[run]
+            heapq.heappush(claims, (True, -weight_per_bin, run))
     return counts
 
 
 def fair_cuts(weight_below: WeightBelow, total: float, n_cuts: int) -> Int64[np.ndarray, " cuts"]:
-    """Cuts that set heavy values apart, wherever they lie. There must be more gaps than cuts."""
+    """Choose cuts that set heavy values apart, wherever they lie. Gaps must outnumber cuts."""
     n_bins = n_cuts + 1
     if _heaviest(weight_below, total) <= total / n_bins:
         return even_cuts(weight_below, total, n_cuts)
@@ -81,10 +93,12 @@ def fair_cuts(weight_below: WeightBelow, total: float, n_cuts: int) -> Int64[np.
     weights = np.diff(running)
     heavy = np.flatnonzero(weights > share_of_a_bin(weights, n_bins))
 
+    # The runs of light values between the heavy ones.
     firsts = np.append(0, heavy + 1)
     stops = np.append(heavy, len(weights))
     is_run = firsts < stops
-    firsts, stops = firsts[is_run], stops[is_run]
+    firsts = firsts[is_run]
+    stops = stops[is_run]
     run_weights = running[stops] - running[firsts]
     counts = _apportion(run_weights.tolist(), (stops - firsts).tolist(), n_bins - len(heavy))
 
@@ -93,4 +107,5 @@ def fair_cuts(weight_below: WeightBelow, total: float, n_cuts: int) -> Int64[np.
         if count:  # or else the run joins the heavy value beside it
             inner = even_cuts(running[first + 1 : stop] - running[first], weight, count - 1)
             bin_starts += [np.array([first]), first + 1 + inner]
+    # Every bin but the first has a cut, in the gap below its first value.
     return np.sort(np.concatenate(bin_starts))[1:] - 1

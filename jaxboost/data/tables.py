@@ -2,15 +2,16 @@
 
 import collections
 import numbers
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Shaped
 
 from jaxboost.data import arrays
-from jaxboost.data.arrays import as_features, as_floats
-from jaxboost.data.columns import Column, from_array, from_series, is_untyped
+from jaxboost.data.arrays import Table, as_features, as_floats
+from jaxboost.data.categories import Category
+from jaxboost.data.columns import Column, Series, from_array, from_series, is_untyped
 from jaxboost.data.conform import conform
 from jaxboost.data.on_device import stays_on_device
 from jaxboost.data.schema import MASKED, SPARSE, UNTYPED, Matrix, Schema, order_of
@@ -20,11 +21,13 @@ from jaxboost.native.host import require_memory
 
 ABSENT = "absent"
 
-_FEWEST_SUSPECT_NUMBERS = 20
+_MIN_SUSPECT_CATEGORIES = 20  # with fewer, text that reads as numbers may well be meant as labels
+
+RawColumn: TypeAlias = "np.ndarray | Series"
 
 
-def _as_array(X: Any, has_categories: bool) -> np.ndarray:
-    """An array, perhaps masked, in which no entry of a list has been altered to suit the others.
+def _as_array(X: Table, has_categories: bool) -> np.ndarray:
+    """Convert to an array, perhaps masked, without altering a list's entries to suit each other.
 
     NumPy would turn numbers beside text into text, and round 64-bit ids beside floats.
     """
@@ -42,8 +45,8 @@ def _as_array(X: Any, has_categories: bool) -> np.ndarray:
     return array if kind in "biufOSUTMm" else as_features("X", array)
 
 
-def _as_column(column: Any, has_categories: bool) -> Any:
-    """A narwhals series if it is a series, whose type says more than NumPy's would; or an array."""
+def _as_column(column: Table, has_categories: bool) -> RawColumn:
+    """Wrap a series for narwhals, since its type says more than NumPy's; or make an array."""
     if not isinstance(column, np.ndarray | list | tuple):
         import narwhals as nw
 
@@ -53,8 +56,10 @@ def _as_column(column: Any, has_categories: bool) -> Any:
     return _as_array(column, has_categories)
 
 
-def _split(X: Any, has_categories: bool) -> tuple[tuple[str, ...] | None, Any]:
-    """The names, and either a two-dimensional array or a list of columns."""
+def _names_and_columns(
+    X: Table, has_categories: bool
+) -> tuple[tuple[str, ...] | None, np.ndarray | list[RawColumn]]:
+    """Return the columns' names, if any, and either a two-dimensional array or a list of them."""
     if isinstance(X, Mapping):
         columns = [_as_column(column, has_categories) for column in X.values()]
         shapes = {column.shape for column in columns}
@@ -62,9 +67,9 @@ def _split(X: Any, has_categories: bool) -> tuple[tuple[str, ...] | None, Any]:
             raise ValueError("the columns in X must be lists of one length")
         return tuple(map(str, X)), columns
     if not isinstance(X, np.ndarray | list | tuple):
-        import narwhals as nw
+        import narwhals as nw  # slow to import, and arrays never need it
 
-        frame: Any = nw.from_native(X, pass_through=True)
+        frame: object = nw.from_native(X, pass_through=True)
         if isinstance(frame, nw.LazyFrame):
             raise TypeError("X is a lazy frame; collect it first")
         if isinstance(frame, nw.DataFrame):
@@ -75,17 +80,31 @@ def _split(X: Any, has_categories: bool) -> tuple[tuple[str, ...] | None, Any]:
     return None, array
 
 
-def _joined(columns: Sequence[Column], labels: Sequence[str]) -> tuple[np.ndarray, tuple[int, ...]]:
-    """The narrowest matrix that holds them all, and which are float32 if it is wider."""
-    dtypes = [own.values.dtype if own.categories is None else np.dtype("i2") for own in columns]
-    narrow = tuple(at for at, own in enumerate(dtypes) if own.kind == "f" and own.itemsize <= 4)
-    most_codes, n_rows = max(len(own.categories or ()) for own in columns), len(columns[0].values)
-    dtype: Any = np.float64
-    if narrow and np.result_type(*set(dtypes), np.float32) == np.float32 and most_codes < 2**24:
-        dtype = np.float32
-    elif all(own.values.dtype.kind in "biu" and own.categories is None for own in columns):
-        dtype = np.int64
-    require_memory(n_rows * len(columns) * np.dtype(dtype).itemsize, "X as one matrix")
+def _common_dtype(columns: Sequence[Column], has_float32: bool) -> np.dtype:
+    """Return the narrowest of float32, int64 and float64 that holds all of these columns."""
+    number_dtypes = {column.values.dtype for column in columns if column.categories is None}
+    most_codes = max(len(column.categories or ()) for column in columns)
+    fits_float32 = np.result_type(*number_dtypes, np.float32) == np.float32 and most_codes < 2**24
+    if has_float32 and fits_float32:
+        return np.dtype(np.float32)
+    has_codes = any(column.categories is not None for column in columns)
+    if not has_codes and all(dtype.kind in "biu" for dtype in number_dtypes):
+        return np.dtype(np.int64)
+    return np.dtype(np.float64)
+
+
+def _join_columns(
+    columns: Sequence[Column], labels: Sequence[str]
+) -> tuple[Shaped[np.ndarray, "rows columns"], tuple[int, ...]]:
+    """Return the columns as one matrix, and `Schema.narrow`: which were float32, if it is wider."""
+    narrow = tuple(
+        index
+        for index, column in enumerate(columns)
+        if column.values.dtype.kind == "f" and column.values.itemsize <= 4
+    )
+    dtype = _common_dtype(columns, has_float32=bool(narrow))
+    n_rows = len(columns[0].values)
+    require_memory(n_rows * len(columns) * dtype.itemsize, "X as one matrix")
     matrix = np.empty((n_rows, len(columns)), dtype, order="F")
     for index, column in enumerate(columns):
         values = column.values
@@ -95,7 +114,7 @@ def _joined(columns: Sequence[Column], labels: Sequence[str]) -> tuple[np.ndarra
     return matrix, () if dtype == np.float32 else narrow
 
 
-def _is_number(text: Any) -> bool:
+def _is_number(text: Category) -> bool:
     try:
         return bool(np.isfinite(float(text)))
     except ValueError:
@@ -103,12 +122,12 @@ def _is_number(text: Any) -> bool:
 
 
 def _refuse_numbers_as_text(label: str, column: Column) -> None:
-    """One stray "?" makes a reader take a column of numbers for text."""
-    some = (column.categories or ())[:1000]
-    if column.category_type.is_coded or len(some) < _FEWEST_SUSPECT_NUMBERS:
+    """Refuse text that is nearly all numbers: one stray "?" makes a CSV reader give that."""
+    sample = (column.categories or ())[:1000]
+    if column.category_type.is_coded or len(sample) < _MIN_SUSPECT_CATEGORIES:
         return
-    others = [own for own in some if not _is_number(own)]
-    if len(others) < 0.1 * len(some):
+    others = [category for category in sample if not _is_number(category)]
+    if len(others) < 0.1 * len(sample):
         example = f", apart from {others[0]!r}" if others else ""
         raise ValueError(
             f"{label} holds numbers as text{example}; convert it to numbers, or list it in "
@@ -116,7 +135,8 @@ def _refuse_numbers_as_text(label: str, column: Column) -> None:
         )
 
 
-def _sentinel(missing: Any) -> tuple[float, bool]:
+def _parse_missing(missing: float | str) -> tuple[float, bool]:
+    """Return the number that means missing, and whether absent entries do."""
     if isinstance(missing, numbers.Real):
         return float(missing), False
     if not isinstance(missing, str) or missing != ABSENT:
@@ -125,7 +145,7 @@ def _sentinel(missing: Any) -> tuple[float, bool]:
 
 
 def _read_columns(
-    parts: Sequence[Any], schema: Schema, declared: Collection[int], is_training: bool
+    parts: Iterable[RawColumn], schema: Schema, declared: Collection[int], is_training: bool
 ) -> tuple[np.ndarray, Schema]:
     """Read arrays or narwhals series one by one, and join them."""
     labels = [f"column {name!r} of X" for name in schema.names or range(schema.n_features)]
@@ -142,7 +162,10 @@ def _read_columns(
             _refuse_numbers_as_text(label, column)
         columns.append(column)
 
-    categories, levels, category_types, times = {}, {}, {}, {}
+    categories = {}
+    levels = {}
+    category_types = {}
+    times = {}
     for index, column in enumerate(columns):
         if column.time:
             times[index] = column.time
@@ -153,7 +176,7 @@ def _read_columns(
             levels[index] = column.categories
         else:
             categories[index] = column.categories
-    matrix, narrow = _joined(columns, labels)
+    matrix, narrow = _join_columns(columns, labels)
     return matrix, schema._replace(
         categories=categories,
         levels=levels,
@@ -164,41 +187,52 @@ def _read_columns(
 
 
 def _read(
-    X: Any, missing: Any, categorical: Sequence[Any], training: Schema | None
+    X: Table, missing: float | str, categorical: Sequence[str | int], training: Schema | None
 ) -> tuple[Matrix, Schema]:
-    """Columns are read as categories if they are listed, or if `training` says that they were."""
-    sentinel, is_absent = _sentinel(missing)
+    """Read a table of any kind.
+
+    Columns are read as categories if they are listed, or if `training` says that they were.
+    """
+    sentinel, absent_is_missing = _parse_missing(missing)
+
+    def plain_schema(n_columns: int) -> Schema:
+        return Schema(n_features=n_columns, missing=sentinel, absent_is_missing=absent_is_missing)
+
     if hasattr(X, "tocsr"):
         if len(categorical):
             raise ValueError("a sparse matrix cannot have categorical columns")
-        table = as_sparse_table(X).with_missing(sentinel, is_absent)
-        return table, Schema(table.shape[1], None, sentinel, is_absent, container=SPARSE)
+        table = as_sparse_table(X).with_missing(sentinel, absent_is_missing)
+        return table, plain_schema(table.shape[1])._replace(container=SPARSE)
     if stays_on_device(X) and not len(categorical):
         arrays.check_shape(X.shape)
-        return without_sentinel("X", X, sentinel), Schema(X.shape[1], None, sentinel, is_absent)
+        return without_sentinel("X", X, sentinel), plain_schema(X.shape[1])
 
     were_coded = training.coded if training else {}
-    names, parts = _split(X, has_categories=bool(len(categorical) or were_coded))
-    is_array = isinstance(parts, np.ndarray)
-    schema = Schema(parts.shape[1] if is_array else len(parts), names, sentinel, is_absent)
-    if is_array and np.ma.is_masked(parts):
-        schema = schema._replace(container=MASKED)
+    names, parts = _names_and_columns(X, has_categories=bool(len(categorical) or were_coded))
     if names and len(set(names)) < len(names):
-        raise ValueError(
-            f"X has two columns called {collections.Counter(names).most_common(1)[0][0]!r}"
-        )
+        repeated, _ = collections.Counter(names).most_common(1)[0]
+        raise ValueError(f"X has two columns called {repeated!r}")
+    array = parts if isinstance(parts, np.ndarray) else None
+    schema = plain_schema(len(parts) if array is None else array.shape[1])._replace(names=names)
+    if array is not None and np.ma.is_masked(array):
+        schema = schema._replace(container=MASKED)
+
     declared = {schema.place_of(column, "categorical") for column in categorical}
     # Floats lose nothing by being read whole, which is faster; `conform` then finds their codes.
-    if training and were_coded and not (is_array and parts.dtype.kind == "f"):
+    is_float_array = array is not None and array.dtype.kind == "f"
+    if training and were_coded and not is_float_array:
         places = order_of(schema, training) or range(schema.n_features)
         declared = {places[index] for index in were_coded}
-    if is_array and parts.dtype.kind in "biuf" and not declared:
-        return without_sentinel("X", as_features("X", parts), sentinel), schema
-    return _read_columns(parts.T if is_array else parts, schema, declared, training is None)
+    if array is not None and array.dtype.kind in "biuf" and not declared:
+        return without_sentinel("X", as_features("X", array), sentinel), schema
+    columns = parts if array is None else array.T
+    return _read_columns(columns, schema, declared, is_training=training is None)
 
 
-def read(X: Any, missing: Any, categorical: Any = ()) -> tuple[Matrix, Schema]:
-    """Read a table for training."""
+def read(
+    X: Table, missing: float | str, categorical: Sequence[str | int] | int | None = ()
+) -> tuple[Matrix, Schema]:
+    """Read a table for training. The arguments are those of `Dataset`."""
     if categorical is None:
         categorical = ()
     listed = [categorical] if isinstance(categorical, str | int) else categorical
@@ -210,25 +244,27 @@ def read(X: Any, missing: Any, categorical: Any = ()) -> tuple[Matrix, Schema]:
     return matrix, schema._replace(needs_integers=arrays.floats_would_merge(values))
 
 
-def read_like(X: Any, target: Schema) -> Matrix:
+def read_like(X: Table, target: Schema) -> Matrix:
     """Read a table as the training table was read, and put it into that one's terms."""
     missing = ABSENT if target.absent_is_missing else target.missing
     matrix, schema = _read(X, missing, categorical=(), training=target)
     return conform(matrix, schema, target)
 
 
-def by_frequency(X: Any, schema: Schema, weight: Float[np.ndarray, " rows"] | None) -> Schema:
+def by_frequency(X: Matrix, schema: Schema, weight: Shaped[np.ndarray, " rows"] | None) -> Schema:
     """Renumber the categories of a matrix from `read`, in place: the heaviest first, then by value.
 
     A model then depends neither on the order of the rows nor on a frame's own codes.
     """
-    categories = {}
-    for index, own in schema.categories.items():
-        codes = np.nan_to_num(X[:, index], nan=len(own)).astype(np.intp)
-        mass = np.bincount(codes, weight, len(own) + 1).tolist()
-        order = sorted(
-            range(len(own)), key=[(-mass[at], own[at]) for at in range(len(own))].__getitem__
-        )
-        X[:, index] = np.append(np.argsort(order), np.nan)[codes]
-        categories[index] = tuple(own[code] for code in order)
-    return schema._replace(categories=categories)
+    renumbered = {}
+    for index, categories in schema.categories.items():
+        assert isinstance(X, np.ndarray)  # no other matrix has categories
+        n_categories = len(categories)
+        codes = np.nan_to_num(X[:, index], nan=n_categories).astype(np.intp)
+        totals = np.bincount(codes, weight, minlength=n_categories + 1).tolist()
+        sort_keys = [(-totals[code], category) for code, category in enumerate(categories)]
+        order = sorted(range(n_categories), key=sort_keys.__getitem__)
+        new_codes = np.append(np.argsort(order), np.nan)
+        X[:, index] = new_codes[codes]
+        renumbered[index] = tuple(categories[code] for code in order)
+    return schema._replace(categories=renumbered)

@@ -2,14 +2,17 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Int64
+from numpy.typing import ArrayLike
 
 from jaxboost.data import arrays
 from jaxboost.data.bins import padded_size
+
+# The arguments of `Targets` by name: each an array or None, but for a dict of `extras`.
+RowData: TypeAlias = dict[str, Any]
 
 _OPTIONAL = ("sample_weight", "group", "base_margin")
 
@@ -24,7 +27,7 @@ class Targets:
         *,
         sample_weight: ArrayLike | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
-        group: Any = None,
+        group: ArrayLike | None = None,
         base_margin: ArrayLike | None = None,
     ) -> None:
         n_rows = len(np.atleast_1d(y)) if n_rows is None else n_rows
@@ -36,27 +39,15 @@ class Targets:
         self.sample_weight = (
             None if sample_weight is None else arrays.as_weights(sample_weight, n_rows)
         )
-        self.group = None if group is None else _numbered(group, n_rows)
+        self.group = None if group is None else _number_groups(group, n_rows)
         self.base_margin = (
             None if base_margin is None else arrays.as_base_margin(base_margin, n_rows)
         )
         # Among several labels per row, NaN may mean missing and inf an open interval.
         self.check_labels(np.isfinite(self.y) | (self.y.ndim > 1), "labels must be finite")
 
-    @staticmethod
-    def parts(n_rows: int, **given: Any) -> dict[str, Any]:
-        """Copies of one batch's arrays, which `joined_targets` will check in full."""
-        found = {
-            "extras": arrays.as_extras(given.get("extras"), n_rows),
-            "group": given.get("group"),
-        }
-        for name in ("y", "sample_weight", "base_margin"):
-            found[name] = (
-                None if given.get(name) is None else arrays.per_row(name, given[name], n_rows)
-            )
-        return copy.deepcopy(found)
-
-    def columns(self) -> dict[str, Any]:
+    def columns(self) -> RowData:
+        """Return the arguments from which these targets could be made again."""
         return {name: getattr(self, name) for name in ("y", "extras", *_OPTIONAL)}
 
     def __len__(self) -> int:
@@ -70,11 +61,12 @@ class Targets:
         return np.flatnonzero(self.sample_weight)
 
     def subset(self, rows: ArrayLike) -> Self:
-        """Some of the rows, given by their numbers or by a mask."""
-        numbers, part = arrays.as_row_numbers(rows, len(self)), copy.copy(self)
-        columns = {name: getattr(self, name) for name in _OPTIONAL}
-        chosen = {name: own[numbers] for name, own in columns.items() if own is not None}
-        extras = {name: own[numbers] for name, own in self.extras.items()}
+        """Return some of the rows, given by their numbers or by a mask."""
+        numbers = arrays.as_row_numbers(rows, len(self))
+        optional = {name: getattr(self, name) for name in _OPTIONAL}
+        chosen = {name: values[numbers] for name, values in optional.items() if values is not None}
+        extras = {name: values[numbers] for name, values in self.extras.items()}
+        part = copy.copy(self)  # which keeps whatever a subclass has added
         Targets.__init__(part, self.y[numbers], len(numbers), extras=extras, **chosen)
         return part
 
@@ -86,21 +78,41 @@ class Targets:
         arrays.refuse_rows("y", self.y, bad, rule)
 
 
-def joined_targets(parts: Sequence[Mapping[str, Any]]) -> Targets:
-    def joined(name: str, columns: list[Any]) -> Any:
-        if all(own is None for own in columns):
+def copy_row_data(row_data: RowData, n_rows: int) -> RowData:
+    """Copy one batch's arrays, which its reader may reuse. `joined_targets` checks them in full."""
+    checked: RowData = {
+        "extras": arrays.as_extras(row_data.get("extras"), n_rows),
+        "group": row_data.get("group"),
+    }
+    for name in ("y", "sample_weight", "base_margin"):
+        values = row_data.get(name)
+        checked[name] = None if values is None else arrays.per_row(name, values, n_rows)
+    return copy.deepcopy(checked)
+
+
+def joined_targets(parts: Sequence[RowData]) -> Targets:
+    """Join the targets of a table's parts, end to end."""
+
+    def join(name: str, pieces: list[np.ndarray | None]) -> np.ndarray | None:
+        present = [piece for piece in pieces if piece is not None]
+        if not present:
             return None
-        if any(own is None for own in columns):
+        if len(present) < len(pieces):
             raise ValueError(f"only some parts of the table have {name}")
-        return np.concatenate(columns)
+        return np.concatenate(present)
 
-    names = dict.fromkeys(name for part in parts for name in part["extras"])
-    extras = {name: joined(name, [part["extras"].get(name) for part in parts]) for name in names}
-    columns = {name: joined(name, [part[name] for part in parts]) for name in ("y", *_OPTIONAL)}
-    return Targets(**columns, extras=extras)
+    extra_names = dict.fromkeys(name for part in parts for name in part["extras"])
+    extras = {
+        name: join(name, [part["extras"].get(name) for part in parts]) for name in extra_names
+    }
+    row_data: RowData = {"extras": extras}
+    for name in ("y", *_OPTIONAL):
+        row_data[name] = join(name, [part[name] for part in parts])
+    return Targets(**row_data)
 
 
-def _numbered(group: Any, n_rows: int) -> Int64[np.ndarray, " rows"]:
+def _number_groups(group: ArrayLike, n_rows: int) -> Int64[np.ndarray, " rows"]:
+    """Replace group ids, which may be numbers or text, with their ranks from 0."""
     ids = np.asarray(group)
     if ids.shape not in ((n_rows,), (n_rows, 1)):
         raise ValueError(
@@ -109,8 +121,9 @@ def _numbered(group: Any, n_rows: int) -> Int64[np.ndarray, " rows"]:
         )
     try:
         arrays.refuse_rows("group", ids, ids != ids, "every row needs a group")
-        return np.unique(ids.ravel(), return_inverse=True)[1]
+        _, numbers = np.unique(ids.ravel(), return_inverse=True)
     except TypeError as error:
         raise TypeError(
             "group ids must be all numbers or all strings, with none missing"
         ) from error
+    return numbers

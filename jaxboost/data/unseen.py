@@ -20,7 +20,7 @@ LAST_CUT = MAX_BINS - 2  # of a feature that uses every bin
 
 
 class WidenedColumns(NamedTuple):
-    """It stands in for `Columns` when rows are routed through trees."""
+    """Bins with extra features. They stand in for `Columns` when rows are routed through trees."""
 
     columns: Columns
     extra_features: Int32[Array, " features"]  # where each feature's last cut has moved to, or 0
@@ -32,8 +32,8 @@ class WidenedColumns(NamedTuple):
 
 def columns_with_missing(
     X: Matrix, rows: slice | Int64[np.ndarray, " chosen"] = slice(None)
-) -> Bool[np.ndarray, " sources"]:
-    """Which columns have a missing value in some of these rows."""
+) -> Bool[np.ndarray, " columns"]:
+    """Return which columns have a missing value in some of these rows."""
     if isinstance(X, SparseTable):
         return X[rows].columns_with_missing()
     if X.dtype.kind != "f":
@@ -43,21 +43,26 @@ def columns_with_missing(
 
 
 def lacks_missing_bin(cuts: Cuts) -> Bool[np.ndarray, " features"]:
-    """Which features' splits may send missing values left, though they have no bin for them."""
+    """Return which features have no bin for missing values, though splits may send those left."""
     return cuts.is_complete & ~cuts.has_missing & ~cuts.is_categorical
 
 
 def with_missing_bins(
     cuts: Cuts, chosen: Bool[np.ndarray, " features"]
 ) -> tuple[Cuts, Int32[np.ndarray, " features"]]:
-    """Give some features a bin for missing values. Also gives `WidenedColumns.extra_features`."""
+    """Give the chosen features a bin for missing values.
+
+    Returns the new cuts, and `WidenedColumns.extra_features`.
+    """
     full = np.flatnonzero(chosen & (cuts.counts > LAST_CUT))
-    n_features = len(cuts.column_of_feature)
+    n_features = cuts.n_features
     extra_features = np.zeros(n_features, np.int32)
     extra_features[full] = n_features + np.arange(len(full))
 
+    # Each extra feature starts as a copy of a full one, and keeps only its last cut.
     originals = np.append(np.arange(n_features), full)
-    starts, counts = cuts.starts[originals], cuts.counts[originals]
+    starts = cuts.starts[originals]
+    counts = cuts.counts[originals]
     counts[full] = LAST_CUT
     starts[n_features:] += LAST_CUT
     counts[n_features:] = 1

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float
 
 from jaxboost.data.arrays import for_device, refuse_rows
@@ -15,7 +16,7 @@ from jaxboost.model.link_trace import LinkTrace, RowExtras, SavedTrace, trace_li
 from jaxboost.native.xla import is_forked, protected_jit, refuse_if_forked
 from jaxboost.objectives.bound import Rows
 from jaxboost.objectives.links import LINKS_IN_NUMPY, NAMED_LINKS, name_of
-from jaxboost.objectives.objective import Objective, RowFunction, keywords_taken
+from jaxboost.objectives.objective import Objective, ParamsTree, RowFunction, keywords_taken
 from jaxboost.objectives.parameters import flatten, unflatten
 from jaxboost.objectives.tracing import Traced
 
@@ -32,32 +33,43 @@ class Link(NamedTuple):
     """
 
     function: RowFunction | None  # None if the model was loaded without it
-    hyper: Mapping[str, np.ndarray]
+    hyper: Mapping[str, np.ndarray]  # the entries of `Objective.hyper` that it takes
     extras: RowExtras
     probe: np.ndarray | None = None  # what a user's link gave for some fixed inputs
     trace: LinkTrace | SavedTrace | None = None
 
     @property
     def name(self) -> str | None:
+        """The function's key in `NAMED_LINKS`, if it is one of those."""
         return name_of(self.function)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Link":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Link":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
+        # A named link must come back as the very same function, and a jaxpr cannot be pickled.
         function = self.name or cloudpickle.dumps(self.function)
         saved = self.trace.saved if isinstance(self.trace, LinkTrace) else self.trace
         return _unpickled, (function, self.hyper, self.extras, self.probe, saved)
 
 
-def _unpickled(function: str | bytes, *other_fields: Any) -> Link:
-    if isinstance(function, str):
-        return Link(NAMED_LINKS[function], *other_fields)
-    return Link(cloudpickle.loads(function), *other_fields)
+def _unpickled(
+    name_or_pickle: str | bytes,
+    hyper: Mapping[str, np.ndarray],
+    extras: RowExtras,
+    probe: np.ndarray | None = None,
+    trace: SavedTrace | None = None,
+) -> Link:
+    """Rebuild a link from `Link.__reduce__`. Pickles name this function."""
+    if isinstance(name_or_pickle, str):
+        function = NAMED_LINKS[name_or_pickle]
+    else:
+        function = cloudpickle.loads(name_or_pickle)
+    return Link(function=function, hyper=hyper, extras=extras, probe=probe, trace=trace)
 
 
 def link_of(objective: Objective, rows: Rows) -> Link | None:
-    """The objective's inverse link as it is now, with the `hyper` entries and extras it takes."""
+    """Capture the objective's inverse link as it is now, with the `hyper` and extras it takes."""
     function = objective.inverse_link
     if function is None:
         return None
@@ -75,29 +87,29 @@ def link_of(objective: Objective, rows: Rows) -> Link | None:
 
 
 def with_function(
-    link: Link, function: RowFunction, params_template: Any, n_outputs: int, dtype: np.dtype
+    link: Link, function: RowFunction, params_template: ParamsTree, n_outputs: int, dtype: np.dtype
 ) -> Link:
-    """A link from a file, given a function that must be the one it was trained with."""
+    """Give a link from a file its function, after checking that it is the one of training."""
     if link.name and function is link.function:
         return link
     offered = link._replace(function=function, trace=None)
     try:
         frozen = FrozenLink(offered, params_template, n_outputs, dtype)
     except (LookupError, TypeError, ValueError) as error:
-        raise ValueError(f"{_another_link(link)}: {error}") from error
+        raise ValueError(f"{_mismatch_message(link)}: {error}") from error
     if link.name:
         expected = FrozenLink(link, params_template, n_outputs, dtype).probe()
-        is_same = _agree(expected, frozen.probe())
+        is_same = _probes_agree(expected, frozen.probe())
     elif link.probe is not None:
-        is_same = _agree(link.probe, frozen.probe())
+        is_same = _probes_agree(link.probe, frozen.probe())
     else:
         is_same = offered.name is None  # the file would have kept any name
     if not is_same:
-        raise ValueError(_another_link(link))
+        raise ValueError(_mismatch_message(link))
     return link if link.name else offered._replace(trace=frozen.trace)
 
 
-def _another_link(link: Link) -> str:
+def _mismatch_message(link: Link) -> str:
     if link.name:
         return (
             f"the model was trained with the inverse link {link.name!r}, which its file restores, "
@@ -109,20 +121,26 @@ def _another_link(link: Link) -> str:
     )
 
 
-def _agree(expected: np.ndarray, found: np.ndarray) -> bool:
-    """Whether two probes are the same but for rounding."""
-    if expected.shape != found.shape:
+def _probes_agree(expected: np.ndarray, actual: np.ndarray) -> bool:
+    """Return whether two probes are the same but for rounding."""
+    if expected.shape != actual.shape:
         return False
     sizes = np.abs(expected[np.isfinite(expected)])
-    typical = float(np.median(sizes)) if sizes.size else 0.0
-    tolerances: Any = {"rtol": _PROBE_TOLERANCE, "atol": _PROBE_TOLERANCE * typical}
-    return bool(np.allclose(found, expected, equal_nan=True, **tolerances))
+    typical_size = float(np.median(sizes)) if sizes.size else 0.0
+    atol = _PROBE_TOLERANCE * typical_size
+    return bool(np.allclose(actual, expected, rtol=_PROBE_TOLERANCE, atol=atol, equal_nan=True))
 
 
-def apply_link(row: Traced, margins: Array, extras: Any, hyper: Any, params: Array) -> Array:
-    """The predictions for margins of shape (rows, outputs)."""
+def apply_link(
+    row: Traced,
+    margins: Float[Array, "rows outputs"],
+    extras: Mapping[str, ArrayLike],
+    hyper: Mapping[str, ArrayLike],
+    params: Float[Array, " params"],
+) -> Array:
+    """Apply a link that was traced for one row to every row."""
 
-    def predict(margin: Array, row_extras: Mapping[str, Array]) -> Array:
+    def predict(margin: Array, row_extras: Mapping[str, ArrayLike]) -> Array:
         return row(margin, {**hyper, **row_extras}, params)
 
     return jax.vmap(predict)(margins, extras)
@@ -130,13 +148,20 @@ def apply_link(row: Traced, margins: Array, extras: Any, hyper: Any, params: Arr
 
 @functools.lru_cache(maxsize=32)
 def _compiled(row: Traced) -> Callable[..., Array]:
+    """Return `apply_link`, compiled for one link.
+
+    Traces that compute the same are equal, so models share this whatever their losses. `partial`
+    makes a new function for each link, whose code JAX can free once the cache has dropped it.
+    """
     return protected_jit(functools.partial(apply_link), static_argnums=0)
 
 
 class FrozenLink:
     """A link that is ready to apply to margins of some number of outputs, in some precision."""
 
-    def __init__(self, link: Link, params_template: Any, n_outputs: int, dtype: np.dtype) -> None:
+    def __init__(
+        self, link: Link, params_template: ParamsTree, n_outputs: int, dtype: np.dtype
+    ) -> None:
         if link.function is None:
             raise ValueError(
                 "this model's inverse link is your own function, which its file does not hold; "
@@ -145,8 +170,10 @@ class FrozenLink:
             )
         if link.name is None:
             refuse_if_forked()
-        self.link, self.params_template = link, params_template
-        self.n_outputs, self.dtype = n_outputs, np.dtype(dtype)
+        self.link = link
+        self.params_template = params_template
+        self.n_outputs = n_outputs
+        self.dtype = np.dtype(dtype)
         if isinstance(link.trace, LinkTrace):
             self.trace = link.trace.in_precision(self.dtype)
         elif isinstance(link.trace, SavedTrace):
@@ -155,6 +182,7 @@ class FrozenLink:
             self.trace = self._traced_now()
 
     def _traced_now(self) -> LinkTrace:
+        """Trace the link's function, with its variables as they are now."""
         link = self.link
         assert link.function is not None
         return trace_link(
@@ -173,15 +201,16 @@ class FrozenLink:
             return
         if saved.is_usable:
             self.trace = saved.restored().in_precision(self.dtype)
-        elif self.link.probe is not None and not _agree(self.link.probe, self.probe()):
-            raise ValueError(_another_link(self.link))
+        elif self.link.probe is not None and not _probes_agree(self.link.probe, self.probe()):
+            raise ValueError(_mismatch_message(self.link))
 
     @property
     def row(self) -> Traced:
+        """The link for one row: `row(margin, keywords, params)`."""
         return self.trace.row
 
     def probe(self) -> np.ndarray:
-        """The predictions for fixed inputs of many sizes, by which a link is known again."""
+        """Predict for fixed inputs of many sizes. The result is how a link is recognised later."""
 
         def waves(*shape: int) -> np.ndarray:
             return np.sin(1.0 + 2 * np.arange(np.prod(shape))).reshape(shape)
@@ -196,24 +225,33 @@ class FrozenLink:
         with jax.debug_nans(False), jax.debug_infs(False):
             return self(margins.astype(self.dtype), extras, params.astype(self.dtype))
 
-    def _checked(self, name: str, given: np.ndarray | None) -> np.ndarray:
-        like, dtype = self.link.extras[name], self.trace.extra_types[name]
-        if given is None:
+    def _checked_extra(self, name: str, values: np.ndarray | None) -> np.ndarray:
+        """Return one extra in the type that the link was traced for, if it is like training's."""
+        if values is None:
             raise ValueError(f"the inverse link needs extras[{name!r}]")
-        if given.shape[1:] != like.shape[1:]:
+        trained_shape = self.link.extras[name].shape[1:]
+        if values.shape[1:] != trained_shape:
             raise ValueError(
-                f"extras[{name!r}] has rows of shape {given.shape[1:]}, but {like.shape[1:]} in "
+                f"extras[{name!r}] has rows of shape {values.shape[1:]}, but {trained_shape} in "
                 "training"
             )
+        dtype = self.trace.extra_types[name]
         if dtype.kind == "i":
-            refuse_rows(f"extras[{name!r}]", given, given % 1 != 0, "the link needs whole numbers")
-        return given.astype(dtype)
+            is_fraction = values % 1 != 0
+            refuse_rows(f"extras[{name!r}]", values, is_fraction, "the link needs whole numbers")
+        return values.astype(dtype)
 
-    def checked(self, extras: Mapping[str, Any]) -> dict[str, np.ndarray]:
-        """The extras that the link takes, in the types that it was traced for."""
-        return {name: self._checked(name, extras.get(name)) for name in self.link.extras}
+    def checked(self, extras: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Return the extras that the link takes, in the types that it was traced for."""
+        return {name: self._checked_extra(name, extras.get(name)) for name in self.link.extras}
 
-    def in_jax(self, margins: Array, extras: Mapping[str, Any], params: Any) -> Array:
+    def in_jax(
+        self,
+        margins: Float[Array, "outputs rows"],
+        extras: Mapping[str, ArrayLike],
+        params: Float[np.ndarray, " params"],
+    ) -> Array:
+        """Apply the link to margins that may be traced."""
         types = self.trace.extra_types
         if absent := set(types) - set(extras):
             raise ValueError(f"the inverse link needs extras[{min(absent)!r}]")
@@ -223,38 +261,41 @@ class FrozenLink:
     def __call__(
         self,
         margins: Float[np.ndarray, "outputs rows"],
-        extras: Mapping[str, Any],
+        extras: Mapping[str, np.ndarray],
         params: Float[np.ndarray, " params"],
     ) -> np.ndarray:
+        """Apply the link on the host, in batches of a fixed size so that little is compiled."""
         columns = self.checked(extras)
-        row, n_rows = self.row, margins.shape[1]
+        n_rows = margins.shape[1]
         size = next((size for size in _BATCH_SIZES if 2 * size >= n_rows), _BATCH_SIZES[-1])
-        predictions = np.empty((n_rows, *row.result_shapes.shape), row.result_shapes.dtype)
+        one_prediction = self.row.result_shapes
+        predictions = np.empty((n_rows, *one_prediction.shape), one_prediction.dtype)
+        apply = _compiled(self.row)
         for start in range(0, n_rows, size):
-            pad = functools.partial(_batch, start=start, size=size)
-            batch = _compiled(row)(
-                row, pad(margins.T), jax.tree.map(pad, columns), self.link.hyper, params
-            )
+            batch_margins = _batch(margins.T, start, size)
+            batch_extras = {name: _batch(values, start, size) for name, values in columns.items()}
+            batch = apply(self.row, batch_margins, batch_extras, self.link.hyper, params)
             predictions[start : start + size] = np.asarray(batch)[: n_rows - start]
         return predictions
 
 
 def _batch(column: np.ndarray, start: int, size: int) -> np.ndarray:
+    """Return `size` rows from `start` on, padded with zeros past the end."""
     return for_device(column[start : start + size], size, column.dtype)
 
 
 def needs_numpy(link: Link) -> bool:
-    """Whether JAX cannot run in this process, but `apply_in_numpy` can stand in for it."""
+    """Return whether JAX cannot run in this process, but `apply_in_numpy` can stand in for it."""
     return is_forked() and link.name is not None and not (link.hyper or link.extras)
 
 
 def apply_in_numpy(
     link: Link,
     margins: Float[np.ndarray, "outputs rows"],
-    params_template: Any,
+    params_template: ParamsTree,
     params: Float[np.ndarray, " params"],
 ) -> np.ndarray:
-    """The predictions of a link with a name."""
+    """Apply a link that has a name, without JAX."""
     function = LINKS_IN_NUMPY[str(link.name)]
     takes_params = keywords_taken(function, ["params"], 1)
     keywords = {"params": unflatten(params_template, params)} if takes_params else {}

@@ -4,36 +4,35 @@ import dataclasses
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int32
+from numpy.typing import ArrayLike
 
 from jaxboost.data import arrays
-from jaxboost.data.binning import host_columns
-from jaxboost.data.bins import padded_size
-from jaxboost.data.schema import Matrix, Schema
+from jaxboost.data.arrays import Table
+from jaxboost.data.schema import Matrix
+from jaxboost.data.sparse import SciPyMatrix, SparseTable
 from jaxboost.data.tables import read_like
-from jaxboost.model import describe, linear, storage
+from jaxboost.model import describe, storage
 from jaxboost.model.contents import Contents, History
-from jaxboost.model.export import as_xgboost
-from jaxboost.model.in_jax import as_jax_function, margins_function
+from jaxboost.model.in_jax import as_jax_function
+from jaxboost.model.learners import HostMargins, Learner, LinearLearner, TreeLearner
 from jaxboost.model.link import FrozenLink, apply_in_numpy, needs_numpy, with_function
 from jaxboost.native.host import require_memory
 from jaxboost.native.xla import refuse_if_forked
-from jaxboost.objectives.objective import Objective
+from jaxboost.objectives.objective import Objective, ParamsTree
 from jaxboost.objectives.parameters import flatten, unflatten
-from jaxboost.trees import predict as routing
 from jaxboost.trees.forest import Forest
-from jaxboost.trees.shapley import add_contributions
 
 if TYPE_CHECKING:
+    import pandas
+    import xgboost
     from matplotlib.figure import Figure
 
 Rounds = tuple[int, int] | None
-HostMargins = Float[np.ndarray, "outputs rows"]
 
 
 @dataclasses.dataclass(eq=False, repr=False)
@@ -41,8 +40,9 @@ class Model:
     """Boosted trees, as returned by `train` or `load`."""
 
     contents: Contents
+    # These two are made on first use, and kept since they make later predictions faster.
     _link: FrozenLink | None = None
-    _binned: tuple[int, routing.BinnedForest] | None = None  # for so many rounds
+    _tree_learner: TreeLearner | None = None
 
     @property
     def history(self) -> History:
@@ -61,49 +61,62 @@ class Model:
 
     @property
     def intercept(self) -> Float[np.ndarray, " outputs"]:
+        """The margins before the first round."""
         return self.contents.intercept
 
     @property
     def forest(self) -> Forest:
+        """The trees of all rounds, before any rescaling by momentum or dart."""
         return self.contents.forest
 
     @property
     def n_outputs(self) -> int:
-        return len(self.intercept)
+        """The number of margins that each row has."""
+        return self.contents.n_outputs
 
     @property
     def n_rounds(self) -> int:
+        """The number of rounds that were trained, including any after the best."""
         return self.contents.n_rounds
+
+    @property
+    def n_rounds_in_use(self) -> int:
+        """How many rounds `predict` uses by default: all, or with early stopping up to the best."""
+        return self.contents.n_rounds_in_use
 
     @property
     def coefficients(self) -> Float[np.ndarray, "outputs features_and_bias"]:
         """The weights of `booster="gblinear"`. The bias, which is last, adds to the intercept."""
-        if not self._is_linear:
+        if not self.contents.is_linear:
             raise AttributeError("only booster='gblinear' has coefficients")
-        return self.contents.weights[: self._rounds(None)[1]].sum(axis=0)
-
-    @property
-    def _is_linear(self) -> bool:
-        return self.contents.n_parallel == 0
+        return self.contents.coefficients(0, self.n_rounds_in_use)
 
     @property
     def feature_names(self) -> list[str]:
-        return list(map(self.contents.schema.name, range(self.contents.schema.n_features)))
+        """The names of the training table's columns, or f0, f1 and so on if it had none."""
+        schema = self.contents.schema
+        return [schema.name(index) for index in range(schema.n_features)]
 
     @property
-    def loss_params(self) -> Any:
+    def loss_params(self) -> ParamsTree:
         """The loss's own parameters, as of the last round that `predict` uses by default."""
-        return self.loss_params_after(self._rounds(None)[1])
+        return self.loss_params_after(self.n_rounds_in_use)
 
-    def loss_params_after(self, n_rounds: int) -> Any:
-        """The loss's own parameters after so many rounds."""
+    def loss_params_after(self, n_rounds: int) -> ParamsTree:
+        """Return the loss's own parameters after so many rounds."""
         if not 0 <= n_rounds <= self.n_rounds:
             raise ValueError(f"n_rounds must be from 0 to {self.n_rounds}, not {n_rounds}")
         return unflatten(self.contents.params_template, self.contents.params[n_rounds].copy())
 
     def __repr__(self) -> str:
-        schema, link, rounds = self.contents.schema, self.contents.link, self._rounds(None)[1]
-        sets = [(name, own) for name, own in self.history.items() if "loss" in own and rounds]
+        schema = self.contents.schema
+        link = self.contents.link
+        last_round = self.n_rounds_in_use - 1
+        losses = {
+            name: float(f"{curves['loss'][last_round]:.4g}")
+            for name, curves in self.history.items()
+            if "loss" in curves and last_round >= 0
+        }
         facts = {
             "n_rounds": self.n_rounds,
             "best_iteration": self.best_iteration,
@@ -112,17 +125,17 @@ class Model:
             "n_outputs": self.n_outputs,
             "n_leaves": int((self.forest.left == 0).sum()),
             "link": link and (link.name or "own"),
-            "loss": {name: float(f"{own['loss'][rounds - 1]:.4g}") for name, own in sets} or None,
+            "loss": losses or None,
         }
         shown = (f"{name}={value!r}" for name, value in facts.items() if value is not None)
         return f"Model({', '.join(shown)})"
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[type["Model"], tuple[Contents]]:
         return Model, (self.contents,)
 
     def predict(
         self,
-        X: Any,
+        X: Table,
         *,
         output_margin: bool = False,
         iteration_range: Rounds = None,
@@ -139,115 +152,115 @@ class Model:
             extras: The arrays that the inverse link takes.
             base_margin: An offset; required if the model was trained with one.
         """
-        features, (first, stop) = self._read(X), self._rounds(iteration_range)
-        margins = self.margins(features, self._offset(base_margin, len(features)), first, stop)
-        return self._shown(margins, output_margin, arrays.as_extras(extras, len(features)), stop)
+        features = self._read(X)
+        first, stop = self._rounds(iteration_range)
+        offset = self._read_offset(base_margin, len(features))
+        margins = self.margins(features, offset, first, stop)
+        extra_arrays = arrays.as_extras(extras, len(features))
+        return self._predictions(margins, output_margin, extra_arrays, stop)
 
     def staged_predict(
         self,
-        X: Any,
+        X: Table,
         *,
         output_margin: bool = False,
         extras: Mapping[str, ArrayLike] | None = None,
         base_margin: ArrayLike | None = None,
     ) -> Iterator[np.ndarray]:
-        """The predictions after each round, including any after the best."""
-        features, known = self._read(X), self.contents
-        n_rows, per_round = len(features), known.trees_per_round
-        given, offset = arrays.as_extras(extras, n_rows), self._offset(base_margin, n_rows)
-        if self._is_linear or len(known.drops):
-            for stop in range(1, self.n_rounds + 1):
-                yield self._shown(
-                    self.margins(features, offset, 0, stop), output_margin, given, stop
-                )
-            return
-        margins, binned = self._start(offset, n_rows), routing.bin_forest(self.forest)
-        columns, move = tuple(host_columns(features, binned.cuts, padded_size(n_rows))), 0 * margins
-        for index, momentum in enumerate(known.momentum):
-            move *= momentum
-            starts = binned.starts[index * per_round : (index + 1) * per_round + 1]
-            routing.add_leaves(starts, binned.routes, binned.values, 0, move, columns, 0, n_rows)
-            margins = margins + move
-            yield self._shown(margins.copy(), output_margin, given, index + 1)
+        """Yield the predictions after each round, including any after the best."""
+        features = self._read(X)
+        extra_arrays = arrays.as_extras(extras, len(features))
+        offset = self._read_offset(base_margin, len(features))
+        stages = self._learner.staged_margins(features, self._first_margins(offset, len(features)))
+        for n_rounds, margins in enumerate(stages, start=1):
+            yield self._predictions(margins, output_margin, extra_arrays, n_rounds)
 
-    def leaves(self, X: Any, *, iteration_range: Rounds = None) -> Int32[np.ndarray, "rows trees"]:
-        """The node that each row reaches in each tree, numbered as in `dump`."""
-        features, (first, stop) = self._read(X), self._rounds(iteration_range)
-        trees = self._trees(first, stop)
-        require_memory(4 * len(features) * len(trees), "the array of leaves")
-        return routing.find_leaves(self._binned_after(stop), features, trees).T
+    def leaves(
+        self, X: Table, *, iteration_range: Rounds = None
+    ) -> Int32[np.ndarray, "rows trees"]:
+        """Return the node that each row reaches in each tree, numbered as in `dump`."""
+        features = self._read(X)
+        first, stop = self._rounds(iteration_range)
+        return self._trees.leaves(features, first, stop)
 
     def contributions(
-        self, X: Any, *, iteration_range: Rounds = None, base_margin: ArrayLike | None = None
+        self, X: Table, *, iteration_range: Rounds = None, base_margin: ArrayLike | None = None
     ) -> Float[np.ndarray, "rows *outputs features_and_bias"]:
-        """Exact TreeSHAP values, with the bias last. They add up to the margins."""
-        features, (first, stop) = self._read(X), self._rounds(iteration_range)
+        """Return exact TreeSHAP values (Lundberg et al. 2020), with the bias last.
+
+        They add up to the margins. For gblinear they are the terms of its sum.
+        """
+        features = self._read(X)
+        first, stop = self._rounds(iteration_range)
         shape = (len(features), self.n_outputs, features.shape[1] + 1)
-        require_memory(
-            np.prod(shape, dtype=float) * self.intercept.itemsize, "the array of contributions"
-        )
-        found = np.zeros(shape, self.intercept.dtype)
-        found[..., -1] = self._start(self._offset(base_margin, len(features)), len(features)).T
-        if self._is_linear:
-            linear.add_terms(self.contents.weights[first:stop].sum(axis=0), features, found)
-        else:
-            trees = self._trees(first, stop)
-            add_contributions(
-                self.contents.forest_after(stop).trees(trees.start, trees.stop), features, found
-            )
-        return found[:, 0] if self.n_outputs == 1 else found
+        n_bytes = np.prod(shape, dtype=float) * self.intercept.itemsize
+        require_memory(n_bytes, "the array of contributions")
+        terms = np.zeros(shape, self.intercept.dtype)
+        offset = self._read_offset(base_margin, len(features))
+        terms[..., -1] = self._first_margins(offset, len(features)).T
+        self._learner.add_contributions(features, terms, first, stop)
+        return terms[:, 0] if self.n_outputs == 1 else terms
 
     def importance(self, kind: str = "gain") -> Float[np.ndarray, " features"]:
-        """By feature: "gain", "cover", "total_gain", "total_cover" or "weight" (its splits)."""
-        if self._is_linear:
-            return np.abs(self.coefficients[:, :-1]).sum(axis=0, dtype=float)
-        return describe.importance(self._in_use(), self.contents.schema.n_features, kind)
+        """Return how much each feature matters.
+
+        Args:
+            kind: "weight" for the number of a feature's splits, "gain" or "cover" for a mean over
+                them, or "total_gain" or "total_cover" for a sum. For gblinear, every kind is the
+                size of the feature's weights.
+        """
+        return self._learner.importance(kind, self.n_rounds_in_use)
 
     def dump(self) -> str:
-        """The trees that `predict` uses, as text."""
-        if self._is_linear:
-            return linear.dump(self.coefficients, self.contents.schema)
-        return describe.dump(self._in_use(), self.contents.schema)
+        """Return the trees that `predict` uses, as text."""
+        return self._learner.dump(self.n_rounds_in_use)
 
-    def nodes(self) -> Any:
-        """The trees that `predict` uses, as a pandas DataFrame with a row per node."""
-        return describe.node_table(self._in_use(), self.contents.schema)
+    def nodes(self) -> "pandas.DataFrame":
+        """Return the trees that `predict` uses, as a pandas DataFrame with a row per node."""
+        forest = self.contents.forest_after(self.n_rounds_in_use)
+        return describe.node_table(forest, self.contents.schema)
 
     def plot_history(self) -> "Figure":
-        """The learning curves."""
+        """Draw the learning curves."""
         from jaxboost.model import plots
 
         return plots.plot_history(self.history, self.best_iteration)
 
     def plot_importance(self, kind: str = "gain", top: int = 20) -> "Figure":
+        """Draw the `top` features by that kind of `importance`."""
         from jaxboost.model import plots
 
         return plots.plot_importance(self.importance(kind), self.contents.schema, kind, top)
 
     def plot_tree(self, tree: int = 0, max_depth: int = 4) -> "Figure":
+        """Draw one of the trees that `predict` uses, down to some depth."""
         from jaxboost.model import plots
 
-        forest = self._in_use()
+        forest = self.contents.forest_after(self.n_rounds_in_use)
         if tree not in range(len(forest.sizes)):
             raise ValueError(f"there is no tree {tree} among the {len(forest.sizes)} in use")
         rows = describe.node_rows(forest.trees(tree, tree + 1), self.contents.schema)
         return plots.plot_tree(list(rows), max_depth)
 
-    def encode(self, X: Any) -> Any:
-        """Features as the trees see them: in order, with categories as codes and NaN missing."""
+    def encode(self, X: Table) -> np.ndarray | SciPyMatrix:
+        """Return features as the trees see them: in order, categories as codes, NaN for missing."""
         features = self._read(X)
-        return getattr(features, "matrix", features)
+        return features.matrix if isinstance(features, SparseTable) else features
 
     def as_jax(self, *, output_margin: bool = False) -> Callable[..., Array]:
-        """`predict(X, extras=None, base_margin=None)` for use inside `jit`; see `encode` for X."""
+        """Return `predict(X, extras=None, base_margin=None)`, for use inside `jit`.
+
+        X must be as `encode` gives it.
+        """
         refuse_if_forked()
         link = None if output_margin else self._frozen_link()
-        return as_jax_function(self.contents, self._rounds(None)[1], link)
+        add_rounds = self._learner.add_rounds_in_jax(self.n_rounds_in_use)
+        return as_jax_function(self.contents, add_rounds, link)
 
     def to_xgboost(
         self, *, output_margin: bool = False, by_code: bool = False, dense: bool = False
-    ) -> Any:
-        """An `xgboost.Booster` that predicts the same from the kind of table that was trained on.
+    ) -> "xgboost.Booster":
+        """Return an `xgboost.Booster` that predicts the same from tables like that of training.
 
         Where XGBoost would read such a table differently, this raises an error that says which of
         these to ask for.
@@ -257,49 +270,62 @@ class Model:
             by_code: Whether the booster is to take `encode(X)`, and not the table itself.
             dense: Whether the booster is to take dense rows, though training had a sparse matrix.
         """
-        document = as_xgboost(self.contents, self._rounds(None)[1], output_margin, by_code, dense)
+        from jaxboost.model.export import as_xgboost
+
+        document = as_xgboost(self.contents, self.n_rounds_in_use, output_margin, by_code, dense)
         import xgboost
 
-        return xgboost.Booster(
-            model_file=bytearray(json.dumps(document, ensure_ascii=False).encode())
-        )
+        text = json.dumps(document, ensure_ascii=False)
+        return xgboost.Booster(model_file=bytearray(text.encode()))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model to one file. If this fails, whatever was at `path` is left as it was."""
+        storage.write(self.contents, path)
 
     def margins(
         self, features: Matrix, base_margin: np.ndarray | None, first: int, stop: int
     ) -> HostMargins:
-        """The margins after rounds first..stop, for arrays that are already validated."""
-        margins = self._start(base_margin, len(features))
-        if self._is_linear:
-            return margins + linear.shifts(self.contents.weights[first:stop].sum(axis=0), features)
-        if isinstance(features, jax.Array) and first == 0 < stop and margins.dtype == np.float32:
-            refuse_if_forked()
-            # Only the margins leave the device. The features have been through `missing` already.
-            plain = self.contents._replace(schema=Schema(features.shape[1]))
-            return np.array(margins_function(plain, stop, features.dtype)(features, margins))
-        if first < stop:
-            routing.add_trees(self._binned_after(stop), features, margins, self._trees(first, stop))
-        return margins
+        """Return the margins of rounds `first` up to `stop`, for arrays that are validated."""
+        start = self._first_margins(base_margin, len(features))
+        return self._learner.add_rounds(features, start, first, stop)
 
-    def _read(self, X: Any) -> Matrix:
+    @property
+    def _learner(self) -> Learner:
+        return LinearLearner(self.contents) if self.contents.is_linear else self._trees
+
+    @property
+    def _trees(self) -> TreeLearner:
+        """The model's trees, of which a linear model has none."""
+        if self._tree_learner is None or self._tree_learner.contents is not self.contents:
+            self._tree_learner = TreeLearner(self.contents)
+        return self._tree_learner
+
+    def _read(self, X: Table) -> Matrix:
         return read_like(X, self.contents.schema)
 
-    def _offset(self, base_margin: Any, n_rows: int) -> np.ndarray | None:
+    def _read_offset(self, base_margin: ArrayLike | None, n_rows: int) -> np.ndarray | None:
         return None if base_margin is None else arrays.as_base_margin(base_margin, n_rows)
 
-    def _start(self, base_margin: np.ndarray | None, n_rows: int) -> HostMargins:
-        if base_margin is None and self.contents.needs_base_margin:
-            raise ValueError("the model was trained with a base_margin, so it needs one here too")
+    def _first_margins(self, offset: np.ndarray | None, n_rows: int) -> HostMargins:
+        """Return the margins before any round: the intercept, plus any offset."""
+        arrays.require_base_margin(offset, self.contents.needs_base_margin)
         margins = self.intercept[:, None].repeat(n_rows, axis=1)
-        if base_margin is not None:
-            margins += arrays.by_output(base_margin, self.n_outputs).astype(margins.dtype)
+        if offset is not None:
+            margins += arrays.by_output(offset, self.n_outputs).astype(margins.dtype)
         return margins
 
-    def _shown(
-        self, margins: HostMargins, as_margins: bool, extras: Any, n_rounds: int
+    def _predictions(
+        self,
+        margins: HostMargins,
+        output_margin: bool,
+        extras: Mapping[str, np.ndarray],
+        n_rounds: int,
     ) -> np.ndarray:
-        link, params = self.contents.link, self.contents.params[n_rounds]
-        if as_margins or link is None:
+        """Turn the margins after so many rounds into what a user gets, with an entry per row."""
+        link = self.contents.link
+        if output_margin or link is None:
             return margins[0] if self.n_outputs == 1 else np.ascontiguousarray(margins.T)
+        params = self.contents.params[n_rounds]
         if needs_numpy(link):
             return apply_in_numpy(link, margins, self.contents.params_template, params)
         frozen = self._frozen_link()
@@ -308,31 +334,18 @@ class Model:
             return frozen(margins, extras, params)
 
     def _frozen_link(self) -> FrozenLink | None:
-        known, dtype = self.contents, self.intercept.dtype
-        if self._link is None and known.link is not None:
+        """Return the inverse link, traced for this model's margins, if it has one."""
+        link = self.contents.link
+        if self._link is None and link is not None:
+            dtype = self.intercept.dtype
             with jax.enable_x64(dtype == np.float64):
-                self._link = FrozenLink(known.link, known.params_template, self.n_outputs, dtype)
+                self._link = FrozenLink(link, self.contents.params_template, self.n_outputs, dtype)
         return self._link
 
-    def _binned_after(self, stop: int) -> routing.BinnedForest:
-        """Without momentum or dart, all rounds serve for any."""
-        n_rounds, binned = stop if self.contents.reweighs_rounds else self.n_rounds, self._binned
-        if binned is None or binned[0] != n_rounds:
-            binned = self._binned = (
-                n_rounds,
-                routing.bin_forest(self.contents.forest_after(n_rounds)),
-            )
-        return binned[1]
-
-    def _in_use(self) -> Forest:
-        return self.contents.forest_after(self._rounds(None)[1])
-
-    def _trees(self, first: int, stop: int) -> range:
-        return range(first * self.contents.trees_per_round, stop * self.contents.trees_per_round)
-
     def _rounds(self, iteration_range: Rounds) -> tuple[int, int]:
+        """Return the first round that is asked for, and the one after the last."""
         if iteration_range is None:
-            return 0, self.n_rounds if self.best_iteration is None else self.best_iteration + 1
+            return 0, self.n_rounds_in_use
         first, stop = iteration_range
         if stop == 0 < self.n_rounds:
             raise ValueError(
@@ -345,10 +358,6 @@ class Model:
                 f"iteration_range must lie within (0, {self.n_rounds}), not {iteration_range}"
             )
         return first, stop
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model to one file. If this fails, whatever was at `path` is left as it was."""
-        storage.write(self.contents, path)
 
 
 def load(path: str | os.PathLike[str], objective: Objective | None = None) -> Model:
@@ -374,7 +383,8 @@ def load(path: str | os.PathLike[str], objective: Objective | None = None) -> Mo
             raise ValueError(
                 "the objective has an inverse_link, but the model was trained without one"
             )
-        n_outputs, dtype = len(contents.intercept), contents.intercept.dtype
+        n_outputs = contents.n_outputs
+        dtype = contents.intercept.dtype
         with jax.enable_x64(dtype == np.float64):
             link = with_function(
                 contents.link, objective.inverse_link, contents.params_template, n_outputs, dtype

@@ -4,10 +4,10 @@
 file can go when JAX 0.12 is the oldest supported.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Float
 
 from jaxboost.native.xla import HAS_WRONG_FUSION
@@ -21,12 +21,12 @@ def _guarded_sum(terms: Float[Array, "*shape"], axes: tuple[int, ...]) -> Float[
     )
 
 
-def with_guarded_sums(equation: Any) -> Any:
-    """An equation of a jaxpr that computes the same."""
+def with_guarded_sums(equation: JaxprEqn) -> JaxprEqn:
+    """Replace a jaxpr's sum of floats with a guarded one. Other equations pass unchanged."""
     if not HAS_WRONG_FUSION or equation.primitive is not jax.lax.reduce_sum_p:
         return equation
     terms = equation.invars[0].aval
-    if not jnp.issubdtype(terms.dtype, jnp.floating):
+    if not isinstance(terms, ShapedArray) or not jnp.issubdtype(terms.dtype, jnp.floating):
         return equation
     guarded = jax.jit(lambda terms: _guarded_sum(terms, equation.params["axes"]))
     call = jax.make_jaxpr(guarded)(terms).eqns[0]

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +17,32 @@ from jaxboost.objectives.objective import Objective, RowFunction
 # Finding the intercept and the curvature takes a pass over all outputs for each output.
 MAX_OUTPUTS = 10_000
 
+# Some of `OBJECTIVE_OPTIONS` by name, as a user passed them. Each has a type of its own.
+Options: TypeAlias = Mapping[str, Any]
+
 
 def _logistic(n_outputs: int) -> Objective:
+    """Return the log loss of one label per row, or of several."""
     return classification.logistic() if n_outputs == 1 else classification.multilabel(n_outputs)
 
 
-def _doubled_softmax(link: RowFunction) -> Callable[[int], Objective]:
+def _raw_logistic(n_outputs: int) -> Objective:
+    """Return the log loss, with logits for predictions."""
+    return dataclasses.replace(_logistic(n_outputs), inverse_link=None, metrics=None)
+
+
+def _doubled_softmax(n_classes: int, link: RowFunction) -> Objective:
+    """Return the softmax loss with XGBoost's curvature, 2p(1 - p), which is twice the true one."""
+
     def curvature(pred: jax.Array, y: jax.Array) -> jax.Array:
         return 2 * classification.softmax_variance(pred, y)
 
-    return lambda n_classes: dataclasses.replace(
-        classification.softmax(n_classes), curvature=curvature, inverse_link=link
-    )
+    objective = classification.softmax(n_classes)
+    return dataclasses.replace(objective, curvature=curvature, inverse_link=link)
 
 
 def _halved_expectile(alpha: float | Sequence[float] = 0.5) -> Objective:
-    """XGBoost's has half the derivatives, as its squared error has, for each level."""
+    """Return half the expectile loss, as XGBoost has it to match its squared error."""
     objective = regression.expectile(alpha)
 
     @functools.wraps(objective.loss)
@@ -42,44 +52,53 @@ def _halved_expectile(alpha: float | Sequence[float] = 0.5) -> Objective:
     return dataclasses.replace(objective, loss=loss)
 
 
+class _Recipe(NamedTuple):
+    """How to make one of XGBoost's objectives from its parameters."""
+
+    make: Callable[..., Objective]
+    our_names: Mapping[str, str] = {}  # `make`'s name for each parameter of XGBoost's
+
+
 # These take the number of outputs.
 _SIZED: dict[str, Callable[[int], Objective]] = {
     "reg:squarederror": regression.squared_error,
     "reg:absoluteerror": regression.absolute_error,
     "reg:logistic": _logistic,
     "binary:logistic": _logistic,
-    "binary:logitraw": lambda n: dataclasses.replace(_logistic(n), inverse_link=None, metrics=None),
-    "multi:softprob": _doubled_softmax(jax.nn.softmax),
-    "multi:softmax": _doubled_softmax(jnp.argmax),
+    "binary:logitraw": _raw_logistic,
+    "multi:softprob": functools.partial(_doubled_softmax, link=jax.nn.softmax),
+    "multi:softmax": functools.partial(_doubled_softmax, link=jnp.argmax),
 }
 # These take XGBoost's parameters, under other names.
-_UNSIZED: dict[str, tuple[Callable[..., Objective], dict[str, str]]] = {
-    "reg:squaredlogerror": (regression.squared_log_error, {}),
-    "reg:pseudohubererror": (regression.pseudo_huber, {"huber_slope": "delta"}),
-    "reg:quantileerror": (regression.quantile, {"quantile_alpha": "alpha"}),
-    "reg:expectileerror": (_halved_expectile, {"expectile_alpha": "alpha"}),
-    "reg:gamma": (likelihoods.gamma, {}),
-    "reg:tweedie": (likelihoods.tweedie, {"tweedie_variance_power": "power"}),
-    "count:poisson": (likelihoods.poisson, {}),
-    "binary:hinge": (classification.hinge, {}),
-    "survival:cox": (survival.cox, {}),
-    "survival:aft": (
+_UNSIZED = {
+    "reg:squaredlogerror": _Recipe(regression.squared_log_error),
+    "reg:pseudohubererror": _Recipe(regression.pseudo_huber, {"huber_slope": "delta"}),
+    "reg:quantileerror": _Recipe(regression.quantile, {"quantile_alpha": "alpha"}),
+    "reg:expectileerror": _Recipe(_halved_expectile, {"expectile_alpha": "alpha"}),
+    "reg:gamma": _Recipe(likelihoods.gamma),
+    "reg:tweedie": _Recipe(likelihoods.tweedie, {"tweedie_variance_power": "power"}),
+    "count:poisson": _Recipe(likelihoods.poisson),
+    "binary:hinge": _Recipe(classification.hinge),
+    "survival:cox": _Recipe(survival.cox),
+    "survival:aft": _Recipe(
         survival.aft,
         {"aft_loss_distribution": "distribution", "aft_loss_distribution_scale": "scale"},
     ),
-    "rank:pairwise": (ranking.pairwise, {}),
-    "rank:ndcg": (ranking.ndcg, {}),
+    "rank:pairwise": _Recipe(ranking.pairwise),
+    "rank:ndcg": _Recipe(ranking.ndcg),
 }
-LOSS_OPTIONS = tuple(option for _, options in _UNSIZED.values() for option in options)
+LOSS_OPTIONS = tuple(option for recipe in _UNSIZED.values() for option in recipe.our_names)
 OBJECTIVE_OPTIONS = ("n_outputs", "inverse_link", "curvature", *LOSS_OPTIONS)
 
 
-def suggestion(name: str, known: Collection[str]) -> str:
-    close = difflib.get_close_matches(name, known, n=1)
-    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+def suggestion(name: str, choices: Collection[str]) -> str:
+    """Word the end of an error about an unknown name: the nearest choice, or else all of them."""
+    close = difflib.get_close_matches(name, choices, n=1)
+    return f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(choices)}"
 
 
 def _outputs_for(name: str, y: np.ndarray) -> int:
+    """Return the number of outputs that the labels imply: their columns, or their classes."""
     if not name.startswith("multi:"):
         return 1 if y.ndim == 1 else y.shape[1]
     if np.nanmax(y) >= MAX_OUTPUTS:
@@ -88,13 +107,15 @@ def _outputs_for(name: str, y: np.ndarray) -> int:
 
 
 def is_from_library(objective: Objective) -> bool:
-    """Whether the loss is one of `jaxboost.objectives`."""
+    """Return whether the loss is one of `jaxboost.objectives`."""
     module = getattr(objective.loss, "__module__", None) or ""
     return module.startswith("jaxboost.objectives.library.")
 
 
-def resolve_objective(objective: Any, options: Mapping[str, Any], y: np.ndarray) -> Objective:
-    """An `Objective`, with those of `OBJECTIVE_OPTIONS` applied that are not None."""
+def resolve_objective(
+    objective: Objective | RowFunction | str, options: Options, y: np.ndarray
+) -> Objective:
+    """Turn a name, a loss or an `Objective` into an `Objective`, with any options applied."""
     refuse_if_forked()  # whatever takes an objective comes here before it first calls JAX
     resolved = _with_options(objective, options, y)
     if resolved.n_outputs > MAX_OUTPUTS:
@@ -105,27 +126,35 @@ def resolve_objective(objective: Any, options: Mapping[str, Any], y: np.ndarray)
     return resolved
 
 
-def _with_options(objective: Any, options: Mapping[str, Any], y: np.ndarray) -> Objective:
-    given = {name: value for name, value in options.items() if value is not None}
-    if isinstance(objective, str) and objective in _SIZED:
-        objective = _SIZED[objective](given.get("n_outputs") or _outputs_for(objective, y))
-    elif isinstance(objective, str):
-        if objective not in _UNSIZED:
+def _with_options(
+    objective: Objective | RowFunction | str, options: Options, y: np.ndarray
+) -> Objective:
+    """Do the work of `resolve_objective`. An option that is None counts as not passed."""
+    changes = {name: value for name, value in options.items() if value is not None}
+    if isinstance(objective, str):
+        name = objective
+        if name in _SIZED:
+            objective = _SIZED[name](changes.get("n_outputs") or _outputs_for(name, y))
+        elif name in _UNSIZED:
+            recipe = _UNSIZED[name]
+            arguments = {
+                ours: changes.pop(theirs)
+                for theirs, ours in recipe.our_names.items()
+                if theirs in changes
+            }
+            objective = recipe.make(**arguments)
+        else:
             raise ValueError(
-                f"unknown objective {objective!r}; {suggestion(objective, [*_SIZED, *_UNSIZED])}"
+                f"unknown objective {name!r}; {suggestion(name, [*_SIZED, *_UNSIZED])}"
             )
-        make, renamed = _UNSIZED[objective]
-        objective = make(
-            **{ours: given.pop(theirs) for theirs, ours in renamed.items() if theirs in given}
-        )
-    if unused := set(given) & set(LOSS_OPTIONS):
+    if unused := set(changes) & set(LOSS_OPTIONS):
         raise ValueError(f"{min(unused)} has no effect with this objective")
     if not isinstance(objective, Objective):
-        return Objective(objective, **given)
-    if given.get("n_outputs", objective.n_outputs) != objective.n_outputs:
+        return Objective(objective, **changes)
+    if changes.get("n_outputs", objective.n_outputs) != objective.n_outputs:
         raise ValueError(
-            f"n_outputs is {given['n_outputs']}, but the objective has {objective.n_outputs}"
+            f"n_outputs is {changes['n_outputs']}, but the objective has {objective.n_outputs}"
         )
-    if "inverse_link" in given:
-        given["metrics"] = None  # the usual ones are for the usual link
-    return dataclasses.replace(objective, **given)
+    if "inverse_link" in changes:
+        changes["metrics"] = None  # the usual ones are for the usual link
+    return dataclasses.replace(objective, **changes)

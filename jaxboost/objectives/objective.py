@@ -2,25 +2,35 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import cloudpickle
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxboost.objectives.links import NAMED_LINKS, name_of
 
-RowFunction = Callable[..., Any]
+# A user's function of one row, whose keywords and result are the user's to choose.
+RowFunction: TypeAlias = Callable[..., Any]
+# A loss's own parameters as the user holds them: any pytree of arrays and numbers, or None.
+ParamsTree: TypeAlias = Any
+# What such a function is offered by name: extras, `hyper` entries, `params` and so on.
+Keywords: TypeAlias = Mapping[str, Any]
+# A function, or an optax optimiser. optax is slow to import, so its type is not named here.
+ParamsUpdate: TypeAlias = Any
+# Whatever `train` takes as `metrics`. Their types belong to a package above this one.
+Metrics: TypeAlias = Any
 
 CURVATURES = ("diagonal", "full", "fisher", "differences")
 MAX_MATRIX_OUTPUTS = 100  # a matrix per row, and a solve per candidate split
 
-PARAMS, MASK, SAMPLE_WEIGHT, GROUP = RESERVED_KEYWORDS = (
-    "params",
-    "mask",
-    "sample_weight",
-    "group",
-)
+# The keywords that jaxboost itself offers to a user's functions.
+PARAMS = "params"
+MASK = "mask"
+SAMPLE_WEIGHT = "sample_weight"
+GROUP = "group"
+RESERVED_KEYWORDS = (PARAMS, MASK, SAMPLE_WEIGHT, GROUP)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -58,11 +68,11 @@ class Objective:
     inverse_link: RowFunction | None = None
     curvature: RowFunction | str | None = None
     sample: RowFunction | None = None
-    hyper: Mapping[str, Any] | None = None
-    params: Any = None
-    params_update: Any = None
+    hyper: Mapping[str, ArrayLike | Sequence[float]] | None = None
+    params: ParamsTree = None
+    params_update: ParamsUpdate = None
     coupling: str = "row"
-    metrics: Any = None
+    metrics: Metrics = None
     check_labels: Callable[[np.ndarray], np.ndarray] | None = None
 
     def __post_init__(self) -> None:
@@ -85,19 +95,24 @@ class Objective:
 
     def __getstate__(self) -> tuple[str | None, bytes]:
         # Losses are mostly closures, which `pickle` refuses. A link must stay the known function.
-        name = name_of(self.inverse_link)
-        return name, cloudpickle.dumps(vars(self) | ({"inverse_link": None} if name else {}))
+        link_name = name_of(self.inverse_link)
+        fields = dict(vars(self))
+        if link_name:
+            fields["inverse_link"] = None
+        return link_name, cloudpickle.dumps(fields)
 
     def __setstate__(self, state: tuple[str | None, bytes]) -> None:
-        name, fields = state
-        vars(self).update(
-            cloudpickle.loads(fields), **{"inverse_link": NAMED_LINKS[name]} if name else {}
-        )
+        link_name, pickled_fields = state
+        fields = cloudpickle.loads(pickled_fields)
+        if link_name:
+            fields["inverse_link"] = NAMED_LINKS[link_name]
+        vars(self).update(fields)
 
-    def __deepcopy__(self, memo: Any) -> "Objective":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Objective":
         return self
 
     def _check_curvature(self) -> None:
+        """Refuse a curvature that is unknown, or that the other fields rule out."""
         if not callable(self.curvature) and self.curvature not in (None, *CURVATURES):
             raise ValueError(
                 f"curvature must be a function or one of {CURVATURES}, not {self.curvature!r}"
@@ -112,8 +127,9 @@ class Objective:
             raise ValueError("the Fisher information needs Objective(sample=...), to draw labels")
 
     def names_taken(self, offered: Iterable[str]) -> set[str]:
-        """Those of the offered keywords that one of the objective's functions takes."""
+        """Return those of the offered keywords that one of the objective's functions takes."""
         offered = list(offered)
+        # Each function, with the number of its positional arguments.
         functions = [
             (self.loss, 2),
             (self.inverse_link, 1),
@@ -123,13 +139,13 @@ class Objective:
         ]
         return {
             name
-            for function, count in functions
-            for name in keywords_taken(function, offered, count)
+            for function, n_positional in functions
+            for name in keywords_taken(function, offered, n_positional)
         }
 
 
 def keywords_taken(function: object, offered: Iterable[str], n_positional: int) -> set[str]:
-    """Those of the offered keywords that a function takes after its positional arguments."""
+    """Return those of the offered keywords that a function takes after its positional arguments."""
     offered = set(offered)
     if not offered or not callable(function):
         return set()
@@ -139,7 +155,7 @@ def keywords_taken(function: object, offered: Iterable[str], n_positional: int) 
     return offered & {parameter.name for parameter in parameters[n_positional:]}
 
 
-def call_with(function: RowFunction, arguments: tuple[Any, ...], offered: Mapping[str, Any]) -> Any:
+def call_with(function: RowFunction, arguments: tuple[object, ...], offered: Keywords) -> Any:
     """Call a user's function, adding the offered keywords that it takes."""
     taken = keywords_taken(function, offered, len(arguments))
     return function(*arguments, **{name: offered[name] for name in sorted(taken)})

@@ -1,4 +1,9 @@
-"""What Newton steps do with a negative or vanishing Hessian. `least` is that of all rows."""
+"""What Newton steps do with a negative or vanishing Hessian.
+
+A leaf's value, -G / (H + λ), goes uphill if H + λ is negative, and without bound as that nears 0.
+Each safeguard takes the rows' Hessians `h`, the `floor` that they are to reach, and the `least`
+Hessian of all rows, and returns the Hessians to use.
+"""
 
 from collections.abc import Callable
 
@@ -10,12 +15,12 @@ Floor = Float[Array, ""]
 
 
 def clip(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
-    """Treat a concave row as flat."""
+    """Treat a concave row as flat: max(h, floor)."""
     return jnp.maximum(h, floor)
 
 
 def absolute(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
-    """Treat a concave row as equally convex."""
+    """Treat a concave row as equally convex: max(|h|, floor)."""
     return jnp.maximum(jnp.abs(h), floor)
 
 
@@ -26,6 +31,7 @@ def damp(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
 
 
 def unguarded(h: Hessians, floor: Floor, least: Hessians) -> Hessians:
+    """Leave the Hessians as they are."""
     return h
 
 

@@ -4,16 +4,16 @@ There, on a CPU, a loop that holds `log1p` is limited to 256-bit vectors and tak
 long. Every form of log loss holds one. This file can go when JAX 0.12 is the oldest supported.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn
 from jaxtyping import Array, Float32
 
 
 @jax.jit
 def log1p(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
-    """The logarithm of 1 + x, corrected for the rounding of that sum."""
+    """Return log(1 + x) as log(u) + (x - (u - 1)) / u, where u is 1 + x after rounding."""
     # The `where` keeps XLA from cancelling the two ones.
     total = 1 + x
     is_ordinary = (total > 0) & (total < jnp.inf)
@@ -21,10 +21,13 @@ def log1p(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
     return jnp.log(total) + jnp.where(is_ordinary, (x - excess) / total, 0)
 
 
-def with_wide_log1p(equation: Any) -> Any:
-    """An equation of a jaxpr that computes the same, to rounding."""
+def with_wide_log1p(equation: JaxprEqn) -> JaxprEqn:
+    """Replace a jaxpr's slow `log1p` with the one above. Other equations pass unchanged."""
     is_slow = jax.__version_info__ < (0, 12) and equation.primitive is jax.lax.log1p_p
-    if not is_slow or equation.outvars[0].aval.dtype != jnp.float32:
+    if not is_slow:
+        return equation
+    result = equation.outvars[0].aval
+    if not isinstance(result, ShapedArray) or result.dtype != jnp.float32:
         return equation
     call = jax.make_jaxpr(log1p)(equation.invars[0].aval).eqns[0]
     return call.replace(invars=equation.invars, outvars=equation.outvars)

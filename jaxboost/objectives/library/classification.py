@@ -15,6 +15,7 @@ Logits = Float[Array, " classes"]
 
 
 def _log_loss(pred: Float[Array, "*labels"], y: Real[Array, "*labels"]) -> Float[Array, "*labels"]:
+    """Return log(1 + exp(f)) - y·f."""
     # Mirrored so that the derivatives keep their digits when the probability is near 1.
     is_likely = pred > 0
     return (
@@ -24,18 +25,18 @@ def _log_loss(pred: Float[Array, "*labels"], y: Real[Array, "*labels"]) -> Float
 
 
 def logistic() -> Objective:
-    """Log loss on the logit, for labels from 0 to 1. Predictions are probabilities."""
+    """Log loss, log(1 + exp(f)) - y·f, for labels from 0 to 1. Predictions are probabilities."""
     return Objective(
         _log_loss, inverse_link=jax.nn.sigmoid, metrics="error", check_labels=PROBABILITIES
     )
 
 
 def multilabel(n_labels: int) -> Objective:
-    """The mean log loss of several binary labels, of which any may be NaN for missing."""
+    """The summed log loss of several binary labels, of which any may be NaN for missing."""
 
     def loss(pred: Float[Array, " labels"], y: Real[Array, " labels"]) -> Scalar:
-        known = ~jnp.isnan(y)
-        return jnp.sum(jnp.where(known, _log_loss(pred, jnp.where(known, y, 0)), 0))
+        is_present = ~jnp.isnan(y)
+        return jnp.sum(jnp.where(is_present, _log_loss(pred, jnp.where(is_present, y, 0)), 0))
 
     valid = labels(
         f"{n_labels} labels from 0 to 1 in a row",
@@ -47,7 +48,10 @@ def multilabel(n_labels: int) -> Objective:
 
 
 def focal(gamma: float = 2.0, alpha: float = 0.5) -> Objective:
-    """Log loss times (1 - p)**gamma, with p the label's probability. Positives weigh `alpha`."""
+    """The focal loss, -(1 - p)**gamma · log p, with p the label's probability (Lin et al. 2017).
+
+    Positives weigh `alpha`, and negatives `1 - alpha`. Predictions are probabilities.
+    """
 
     def loss(pred: Scalar, y: Label, gamma: Scalar, alpha: Scalar) -> Scalar:
         margin = (2 * y - 1) * pred
@@ -61,7 +65,7 @@ def focal(gamma: float = 2.0, alpha: float = 0.5) -> Objective:
 
 
 def hinge() -> Objective:
-    """The support vector machine's loss. Predictions are 0 or 1."""
+    """The support vector machine's loss, max(1 - (2y - 1)·f, 0). Predictions are 0 or 1."""
 
     def loss(pred: Scalar, y: Label) -> Scalar:
         return jnp.maximum(1 - (2 * y - 1) * pred, 0)
@@ -70,7 +74,10 @@ def hinge() -> Objective:
 
 
 def exponential() -> Objective:
-    """AdaBoost's loss. The margin is half the logit, and predictions are probabilities."""
+    """AdaBoost's loss, exp(-(2y - 1)·f) (Friedman, Hastie and Tibshirani 2000).
+
+    The margin is half the logit, and predictions are probabilities.
+    """
 
     def loss(pred: Scalar, y: Label) -> Scalar:
         return jnp.exp((1 - 2 * y) * pred)
@@ -81,13 +88,16 @@ def exponential() -> Objective:
 
 
 def softmax_variance(pred: Logits, y: Label) -> Logits:
-    """The diagonal of the softmax loss's Hessian. Autodiff would take a product per class."""
+    """Return p(1 - p), the diagonal of the softmax Hessian. Autodiff would take a pass a class."""
     probability = jnp.exp(pred - jax.nn.logsumexp(pred))
     return probability * (1 - probability)
 
 
 def softmax(n_classes: int) -> Objective:
-    """Cross-entropy for labels 0 to `n_classes - 1`. Predictions are probabilities."""
+    """Cross-entropy, log Σ exp(f_k) - f_y, for labels 0 to `n_classes - 1`.
+
+    Predictions are probabilities.
+    """
 
     def loss(pred: Logits, y: Label) -> Scalar:
         return jax.nn.logsumexp(pred) - jnp.where(jnp.arange(n_classes) == y, pred, 0).sum()
@@ -104,16 +114,22 @@ def softmax(n_classes: int) -> Objective:
 
 
 def ordinal(n_classes: int) -> Objective:
-    """Proportional odds, with trained cut points. Predictions are the classes' probabilities."""
+    """Proportional odds, P(y ≤ k) = sigmoid(cut_k - f), with trained cuts (McCullagh 1980).
+
+    Predictions are the classes' probabilities.
+    """
     valid = classes(n_classes)
 
     def loss(pred: Scalar, y: Label, params: dict[str, Array]) -> Scalar:
-        cuts, number = links.cut_points(params), jnp.arange(n_classes - 1)
-        below = jnp.where(number == y - 1, jax.nn.softplus(cuts - pred), 0).sum()
-        above = jnp.where(number == y, jax.nn.softplus(pred - cuts), 0).sum()
-        width = jnp.where(
-            number[1:] == y, jnp.log(-jnp.expm1(-jnp.exp(params["log_gaps"]))), 0
-        ).sum()
+        # For the cuts a < b around the label, sigmoid(b - f) - sigmoid(a - f) is the product of
+        # sigmoid(f - a), sigmoid(b - f) and 1 - exp(a - b), whose logarithms lose no digits.
+        cuts = links.cut_points(params)
+        cut_number = jnp.arange(n_classes - 1)
+        below = jnp.where(cut_number == y - 1, jax.nn.softplus(cuts - pred), 0).sum()
+        above = jnp.where(cut_number == y, jax.nn.softplus(pred - cuts), 0).sum()
+        is_labels_gap = cut_number[1:] == y
+        gaps = jnp.exp(params["log_gaps"])
+        width = jnp.where(is_labels_gap, jnp.log(-jnp.expm1(-gaps)), 0).sum()
         return below + above - width
 
     params = {"log_gaps": np.zeros(n_classes - 2)}

@@ -1,9 +1,10 @@
-"""Negative log-likelihoods of counts, amounts and whole distributions."""
+"""Negative log-likelihoods of counts, amounts and whole distributions.
+
+`jax.scipy.stats` is written out where it is used, so that JAX imports it only then.
+"""
 
 import jax
 import jax.numpy as jnp
-from jax.scipy import stats
-from jax.scipy.special import gammaln
 from jaxtyping import Array, Float, PRNGKeyArray, Real
 
 from jaxboost.objectives.library.checks import NOT_NEGATIVE, POSITIVE, between
@@ -16,7 +17,10 @@ LocationAndLogScale = Float[Array, " 2"]
 
 
 def poisson() -> Objective:
-    """Counts, over an optional extra called `exposure`. Predictions are rates per unit of it."""
+    """The Poisson loss for counts, exposure·exp(f) - y·f.
+
+    `exposure` is an optional extra. Predictions are rates per unit of it.
+    """
 
     def loss(pred: Scalar, y: Amount, exposure: Amount | float = 1.0) -> Scalar:
         return exposure * jnp.exp(pred) - y * pred
@@ -27,7 +31,7 @@ def poisson() -> Objective:
 
 
 def gamma() -> Objective:
-    """Positive amounts. Predictions are means."""
+    """The gamma loss for positive amounts, f + y·exp(-f). Predictions are means."""
 
     def loss(pred: Scalar, y: Amount) -> Scalar:
         return pred + y * jnp.exp(-pred)
@@ -36,12 +40,16 @@ def gamma() -> Objective:
 
 
 def tweedie(power: float = 1.5) -> Objective:
-    """Amounts that may be 0, over an optional `exposure`. Predictions are per unit of it."""
+    """The Tweedie loss for amounts that may be 0, whose variance grows as mean**power.
+
+    With p the power, it is exposure·exp((2 - p)·f) / (2 - p) + y·exp((1 - p)·f) / (p - 1).
+    `exposure` is an optional extra, and predictions are per unit of it.
+    """
 
     def loss(pred: Scalar, y: Amount, power: Scalar, exposure: Amount | float = 1.0) -> Scalar:
-        return exposure * jnp.exp((2 - power) * pred) / (2 - power) + y * jnp.exp(
-            (1 - power) * pred
-        ) / (power - 1)
+        mean_term = exposure * jnp.exp((2 - power) * pred) / (2 - power)
+        label_term = y * jnp.exp((1 - power) * pred) / (power - 1)
+        return mean_term + label_term
 
     hyper = between("power", power, 1, 2)
     return Objective(
@@ -54,15 +62,19 @@ def tweedie(power: float = 1.5) -> Objective:
 
 
 def negative_binomial() -> Objective:
-    """As `poisson`, with variance mean + dispersion · mean² and a trained dispersion."""
+    """The negative binomial loss, for counts of variance mean + dispersion·mean².
+
+    The dispersion is trained. `exposure` and predictions are as for `poisson`.
+    """
 
     def loss(
         pred: Scalar, y: Amount, params: dict[str, Array], exposure: Amount | float = 1.0
     ) -> Scalar:
         size = jnp.exp(-params["log_dispersion"])
         logit = pred + jnp.log(exposure) + params["log_dispersion"]
-        ways = gammaln(y + size) - gammaln(size) - gammaln(y + 1.0)
-        return y * jax.nn.softplus(-logit) + size * jax.nn.softplus(logit) - ways
+        gammaln = jax.scipy.special.gammaln
+        log_binomial = gammaln(y + size) - gammaln(size) - gammaln(y + 1.0)
+        return y * jax.nn.softplus(-logit) + size * jax.nn.softplus(logit) - log_binomial
 
     params = {"log_dispersion": 0.0}
     return Objective(
@@ -75,10 +87,12 @@ def negative_binomial() -> Objective:
 
 
 def _normal_loss(pred: LocationAndLogScale, y: Amount) -> Scalar:
-    return pred[1] - stats.norm.logpdf((y - pred[0]) * jnp.exp(-pred[1]))
+    """Return log s - log φ((y - m) / s), for margins m and log s."""
+    return pred[1] - jax.scipy.stats.norm.logpdf((y - pred[0]) * jnp.exp(-pred[1]))
 
 
 def _draw_normal(key: PRNGKeyArray, pred: LocationAndLogScale) -> Scalar:
+    """Draw a label from the Normal distribution that the margins describe."""
     return pred[0] + jnp.exp(pred[1]) * jax.random.normal(key, dtype=pred.dtype)
 
 
@@ -107,7 +121,7 @@ def student_t(df: float = 4.0) -> Objective:
     """A Student's t distribution per row. Predictions are its location and scale."""
 
     def loss(pred: LocationAndLogScale, y: Amount, df: Scalar) -> Scalar:
-        return pred[1] - stats.t.logpdf((y - pred[0]) * jnp.exp(-pred[1]), df)
+        return pred[1] - jax.scipy.stats.t.logpdf((y - pred[0]) * jnp.exp(-pred[1]), df)
 
     def sample(key: PRNGKeyArray, pred: LocationAndLogScale, df: Scalar) -> Scalar:
         return pred[0] + jnp.exp(pred[1]) * jax.random.t(key, df, dtype=pred.dtype)

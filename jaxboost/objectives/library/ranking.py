@@ -20,7 +20,7 @@ Pairs = Float[Array, "better worse"]
 
 
 def _misorder(pred: PerRow, y: PerRow, mask: Mask) -> Pairs:
-    """The log loss of each pair that has a right order."""
+    """Return log(1 + exp(f_j - f_i)) for each pair with y_i > y_j, and 0 for other pairs."""
     is_pair = (y[:, None] > y[None]) & mask[:, None] & mask[None]
     return jnp.where(is_pair, jax.nn.softplus(pred[None] - pred[:, None]), 0)
 
@@ -28,7 +28,7 @@ def _misorder(pred: PerRow, y: PerRow, mask: Mask) -> Pairs:
 def _weighted(
     group_loss: Callable[[Pairs], Scalar], misorder: Pairs, mask: Mask, weight: PerRow | int
 ) -> Scalar:
-    """A function of the pairs' losses, with the weights of the pairs and of the group applied."""
+    """Return `group_loss` of the pairs' losses, with the pairs' and the group's weights."""
     if jnp.ndim(weight) == 0:  # the data has none
         return group_loss(misorder)
     group_weight = jnp.where(mask, weight, 0).sum() / mask.sum()
@@ -37,7 +37,10 @@ def _weighted(
 
 
 def pairwise() -> Objective:
-    """RankNet: the log loss of every pair with different labels, per row of the group."""
+    """RankNet's loss (Burges et al. 2005), per row of the group.
+
+    It is the sum of log(1 + exp(f_j - f_i)) over the pairs of rows with y_i > y_j.
+    """
 
     def loss(pred: PerRow, y: PerRow, mask: Mask, sample_weight: PerRow | int = 1) -> Scalar:
         def per_row(misorder: Pairs) -> Scalar:
@@ -51,13 +54,14 @@ def pairwise() -> Objective:
 def ndcg() -> Objective:
     """A smooth stand-in for 1 - NDCG, with gains 2**y - 1.
 
-    Each row's discount is taken at a soft rank, which grows with the log loss of its pairs.
+    A group's loss is log(1 + Σ (gain_i - gain_j)·log(1 + exp(f_j - f_i)) / ideal DCG), where the
+    sum is over the pairs of rows with y_i > y_j.
     """
 
     def loss(pred: PerRow, y: PerRow, mask: Mask, sample_weight: PerRow | int = 1) -> Scalar:
         gain = jnp.where(mask, 2.0**y - 1, 0)
-        ideal = jnp.sum(-jnp.sort(-gain) / jnp.log2(jnp.arange(len(y)) + 2.0))
-        at_stake = (gain[:, None] - gain[None]) / jnp.where(ideal > 0, ideal, 1)
+        ideal_dcg = jnp.sum(-jnp.sort(-gain) / jnp.log2(jnp.arange(len(y)) + 2.0))
+        at_stake = (gain[:, None] - gain[None]) / jnp.where(ideal_dcg > 0, ideal_dcg, 1)
 
         def shortfall(misorder: Pairs) -> Scalar:
             return jnp.log1p(jnp.sum(at_stake * misorder))

@@ -1,4 +1,4 @@
-"""Losses of the residual."""
+"""Losses of the residual, r = f - y."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,7 @@ Outputs = Float[Array, "*outputs"]
 
 
 def _residuals(pred: Outputs, y: Outputs) -> Outputs:
+    """Return f - y, with 0 where one of several labels is missing."""
     if pred.shape != y.shape:
         raise ValueError("it needs as many outputs as labels in a row")
     # Masking before any other operation keeps a missing label out of the gradient too.
@@ -39,7 +40,7 @@ def absolute_error(n_outputs: int = 1) -> Objective:
 
 
 def huber(delta: float = 1.0) -> Objective:
-    """Squared within `delta` of the label, and absolute beyond."""
+    """Huber's loss (1964): r² / 2 within `delta`, and delta·(|r| - delta / 2) beyond."""
 
     def loss(pred: Scalar, y: Scalar, delta: Scalar) -> Scalar:
         size = jnp.abs(pred - y)
@@ -80,7 +81,7 @@ def squared_log_error() -> Objective:
 
 
 def _at_levels(loss: RowFunction, alpha: float | Sequence[float]) -> Objective:
-    """An objective with an output for each level, sorted so that no two predictions cross."""
+    """Make an objective with an output per level, sorted so that no two predictions cross."""
     levels = np.squeeze(alpha)
     if levels.ndim > 1 or (np.diff(levels.ravel()) <= 0).any():
         raise ValueError(f"alpha must be a number or ascending numbers, not {alpha!r}")
@@ -91,7 +92,10 @@ def _at_levels(loss: RowFunction, alpha: float | Sequence[float]) -> Objective:
 
 
 def quantile(alpha: float | Sequence[float] = 0.5) -> Objective:
-    """The pinball loss. Several ascending levels give an output each, sorted so that none cross."""
+    """The pinball loss, max(alpha·(y - f), (alpha - 1)·(y - f)) (Koenker and Bassett 1978).
+
+    Several ascending levels give an output each, sorted so that none cross.
+    """
 
     def loss(pred: Outputs, y: Scalar, alpha: Outputs) -> Scalar:
         return jnp.mean(jnp.where(y > pred, alpha, alpha - 1) * (y - pred))
@@ -102,7 +106,8 @@ def quantile(alpha: float | Sequence[float] = 0.5) -> Objective:
 def expectile(alpha: float | Sequence[float] = 0.5) -> Objective:
     """The squared residual, weighted by `alpha` where the label is above and `1 - alpha` below.
 
-    Several ascending levels give an output each, sorted so that none cross.
+    This is the asymmetric least squares of Newey and Powell (1987). Several ascending levels give
+    an output each, sorted so that none cross.
     """
 
     def loss(pred: Outputs, y: Scalar, alpha: Outputs) -> Scalar:
@@ -113,7 +118,7 @@ def expectile(alpha: float | Sequence[float] = 0.5) -> Objective:
 
 
 def cauchy(scale: float = 1.0) -> Objective:
-    """log(1 + (residual / scale)²): not convex, and nearly blind to outliers."""
+    """The Cauchy loss, log(1 + (residual / scale)²): not convex, and nearly blind to outliers."""
 
     def loss(pred: Scalar, y: Scalar, scale: Scalar) -> Scalar:
         return jnp.log1p(((pred - y) / scale) ** 2)
@@ -122,10 +127,11 @@ def cauchy(scale: float = 1.0) -> Objective:
 
 
 def tukey(cutoff: float = 4.685) -> Objective:
-    """Tukey's biweight, which is constant for residuals beyond `cutoff`."""
+    """Tukey's biweight: cutoff² / 6 · (1 - (1 - (r / cutoff)²)³), and constant beyond `cutoff`."""
 
     def loss(pred: Scalar, y: Scalar, cutoff: Scalar) -> Scalar:
         square = jnp.minimum(((pred - y) / cutoff) ** 2, 1)
+        # The cube is multiplied out, so that small residuals keep their digits.
         return cutoff**2 / 6 * square * (3 - 3 * square + square**2)
 
     return Objective(loss, hyper=between("cutoff", cutoff, 0), metrics="mae")
