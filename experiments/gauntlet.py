@@ -20,6 +20,13 @@ from experiments.tables import print_header, print_row
 
 ROUNDS, PATIENCE, DEPTH, RATE = 500, 30, 4, 0.1
 FIRST_SEED = 200
+SETTINGS = {
+    "n_estimators": ROUNDS,
+    "early_stopping_rounds": PATIENCE,
+    "max_depth": DEPTH,
+    "learning_rate": RATE,
+    "verbose": False,
+}
 
 
 def mean_loss(entry: Entry, margins: np.ndarray, y: np.ndarray) -> float:
@@ -31,16 +38,10 @@ def jaxboost_margins(entry: Entry, parts: list, scale: float = 1, **params) -> n
     objective = jb.Objective(
         lambda pred, y, scale: scale * entry.loss(pred, y), hyper={"scale": scale}
     )
-    options = {
-        "n_estimators": ROUNDS,
-        "early_stopping_rounds": PATIENCE,
-        "max_depth": DEPTH,
-        "learning_rate": RATE,
-    } | params
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "the fit has stalled")  # as the rivals often have
-            model = jb.train(objective, *parts[0], eval_set=parts[1], verbose=False, **options)
+            model = jb.train(objective, *parts[0], eval_set=parts[1], **SETTINGS | params)
         return model.predict(parts[2][0])
     except FloatingPointError:
         return np.full(len(parts[2][1]), np.nan)
@@ -60,9 +61,14 @@ def xgboost_margins(entry: Entry, parts: list) -> np.ndarray:
     )
 
 
-def one_seed(entry: Entry, data: str, label_scale: float, seed: int) -> dict[str | float, float]:
+def three_parts(data: str, label_scale: float, seed: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Training, validation and test rows."""
     X, y = draw(data, seed)
-    parts = list(zip(np.array_split(X, 3), np.array_split(y * label_scale, 3), strict=True))
+    return list(zip(np.array_split(X, 3), np.array_split(y * label_scale, 3), strict=True))
+
+
+def one_seed(entry: Entry, data: str, label_scale: float, seed: int) -> dict[str | float, float]:
+    parts = three_parts(data, label_scale, seed)
     margins = {
         "constant": jaxboost_margins(entry, parts, n_estimators=0),
         "clipped Newton": jaxboost_margins(entry, parts, update="newton"),

@@ -34,24 +34,33 @@ class Result(NamedTuple):
     message: str  # the error or the warnings
 
 
-def run(case: Case) -> Result:
+def fit(case: Case, **params) -> jb.Model:
     def part(rows):
         row_data = jax.tree.map(lambda column: column[rows], case.row_data)
         return jb.Dataset(case.X[rows], case.y[rows], **row_data)
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            model = jb.train(case.objective, part(TRAIN), eval_set=part(VALIDATION), **SETTINGS)
-        except (ArithmeticError, ValueError) as error:
-            return Result("error", np.nan, 0, 0, str(error))
+    return jb.train(case.objective, part(TRAIN), eval_set=part(VALIDATION), **SETTINGS | params)
+
+
+def share_of_gain(case: Case, model: jb.Model) -> tuple[float, int]:
+    """The model's score, and how many test rows are outside the domain."""
     margins = model.predict(case.X[TEST], output_margin=True).astype(np.float64)
     with np.errstate(all="ignore"):
         losses = np.atleast_1d(case.score(margins))
     is_inside = np.isfinite(losses)
     score = np.where(is_inside, losses, losses[is_inside].max(initial=-np.inf)).mean()
     share = (case.constant_score - score) / (case.constant_score - case.true_score)
-    n_outside = np.count_nonzero(~is_inside)
+    return share, np.count_nonzero(~is_inside)
+
+
+def run(case: Case) -> Result:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            model = fit(case)
+        except (ArithmeticError, ValueError) as error:
+            return Result("error", np.nan, 0, 0, str(error))
+    share, n_outside = share_of_gain(case, model)
     message = " ".join(str(warning.message) for warning in caught)
     has_warned = "domain" in message
     if n_outside and not has_warned:

@@ -128,7 +128,11 @@ def rule_with(**methods):
             ValueError,
             "the gradient must have shape",
         ),
-        (rule_with(choose_step=lambda *a: (jb.Step(a[2][0]), a[4])), ValueError, "values must have"),
+        (
+            rule_with(choose_step=lambda *a: (jb.Step(a[2][0]), a[4])),
+            ValueError,
+            "values must have",
+        ),
         (rule_with(choose_step=lambda *a: (jb.Step(a[3].values), 0)), ValueError, "the state"),
     ],
 )

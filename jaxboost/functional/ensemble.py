@@ -15,6 +15,7 @@ from jaxboost.boosting.combiners import apply_momentum
 from jaxboost.boosting.fitted import add_trees
 from jaxboost.boosting.parts import HeldOut, Rescaling, Round, Trees
 from jaxboost.boosting.records import pytree, static
+from jaxboost.data.arrays import require_base_margin
 from jaxboost.data.binning import bin_columns
 from jaxboost.data.bins import Columns, padded_size
 from jaxboost.data.dataset import Dataset
@@ -86,8 +87,7 @@ def predict(
     ensemble: Ensemble, X: ArrayLike | Binned, *, base_margin: ArrayLike | None = None
 ) -> Float[Array, "rows *outputs"]:
     """Compute the margins of an array of numbers, or of a table that `binned` has read."""
-    if ensemble.needs_base_margin and base_margin is None:
-        raise ValueError("the ensemble was fitted with a base_margin, so it needs one here too")
+    require_base_margin(base_margin, ensemble.needs_base_margin, who="the ensemble")
     return _margins(ensemble, _binned(ensemble, X), base_margin)
 
 

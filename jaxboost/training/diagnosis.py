@@ -28,6 +28,11 @@ NEAR_EDGE = (
     "some training rows have come close to the edge of the loss's domain, so predictions for new "
     f"rows can leave it. {USE_A_LINK}"
 )
+MOVING_EDGE = (
+    "the labels that lie in the loss's domain depend on the margins, as when a distribution's "
+    "support follows its parameters. A new row's label can fall outside, and its loss is then NaN. "
+    "If that matters, limit the parameter that sets the edge, or choose a family with no edge."
+)
 _BAD_LABEL = "No margin that was tried makes it finite. Check that row's label and extras."
 
 

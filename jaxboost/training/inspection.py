@@ -13,7 +13,7 @@ from jaxboost.training.params import Params
 from jaxboost.training.prepare import Prepared
 from jaxboost.training.probe import HostMargins, Probe
 from jaxboost.training.start import constant_margins
-from jaxboost.training.traits import is_near_edge
+from jaxboost.training.traits import has_moving_edge, is_near_edge
 
 Fetch = Callable[[], Carry]  # brings the state to the host, which is worth avoiding
 
@@ -46,13 +46,17 @@ def rows_outside(prepared: Prepared, carry: Carry, index: int, round_: int) -> s
 
 
 def nearness_to_edge(prepared: Prepared, fetch: Fetch) -> str | None:
-    """Word a warning if training rows ended so near the domain's edge that new ones could leave."""
-    if not prepared.traits.has_edge:
+    """Word a warning if the training rows show that new ones could leave the loss's domain."""
+    job, loss = prepared.job, prepared.task.loss
+    # With one output an edge is at a fixed distance from each label, and is seen at the start.
+    can_move = job.params.auto and loss.is_separable and job.objective.n_outputs > 1
+    if not (prepared.traits.has_edge or can_move):
         return None
     state = fetch().state
-    loss = prepared.task.loss.with_params(state.params)
-    is_near = is_near_edge(loss, _first_margins(prepared), np.asarray(state.margins))
-    return diagnosis.NEAR_EDGE if is_near else None
+    ending = (loss.with_params(state.params), _first_margins(prepared), np.asarray(state.margins))
+    if prepared.traits.has_edge and is_near_edge(*ending):
+        return diagnosis.NEAR_EDGE
+    return diagnosis.MOVING_EDGE if can_move and has_moving_edge(*ending) else None
 
 
 def stall(prepared: Prepared, params: Params, contents: Contents, fetch: Fetch) -> str | None:

@@ -35,6 +35,20 @@ def is_near_edge(loss: BoundLoss, first_margins: HostMargins, margins: HostMargi
         return not np.isfinite(probe.moved((margins - first_margins) / _NEAR_SHARE).loss)
 
 
+def has_moving_edge(loss: BoundLoss, first_margins: HostMargins, margins: HostMargins) -> bool:
+    """Tell whether some row's label lies outside the domain under another row's prediction.
+
+    That is so for a distribution whose support follows its parameters. Training keeps every label
+    inside, but a new row's can fall outside, however far off the edge was at the start. An infinite
+    loss may be only an overflow, so NaN alone counts.
+    """
+    counted = np.flatnonzero(np.asarray(loss.rows.weight))
+    moves = np.zeros_like(margins)
+    moves[:, counted] = (margins - first_margins)[:, np.roll(counted, len(counted) // 2)]
+    with np.errstate(all="ignore"):
+        return bool(np.isnan(Probe(loss, first_margins).moved(moves).row_losses).any())
+
+
 def _breaks_promises(start: Reading, end: Reading, shift: HostMargins) -> bool:
     """Tell whether, over this shift downhill, many rows' losses fall by far less than they should.
 
