@@ -10,7 +10,7 @@ from jaxboost.boosting.parts import Sums
 from jaxboost.boosting.train import train
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model, load
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.derivatives import derivatives
 from jaxboost.objectives.objective import Objective
 from jaxboost.studies.ablate import ablate

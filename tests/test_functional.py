@@ -93,7 +93,7 @@ def test_gradients_match_finite_differences(name):
         def held_out_loss(point):
             ensemble = F.fit(task.replace(**point))
             margins = F.predict(ensemble, X_new).reshape(300, -1)
-            return jnp.mean((margins - y_new[:, None]) ** 2), ensemble.trees.routes
+            return jnp.mean((margins - y_new[:, None]) ** 2), ensemble.trees.splits
 
         evaluate = jax.jit(jax.value_and_grad(held_out_loss, has_aux=True))
         (_, splits), gradient = evaluate(point)

@@ -13,7 +13,7 @@ import pytest
 
 import jaxboost as jb
 from jaxboost.boosting import compilation
-from jaxboost.native import compiler, host, team
+from jaxboost.native import compiler, host, thread_pool
 from tests.support import (
     ROOT,
     assert_same_trees,
@@ -249,23 +249,23 @@ def test_limits_on_threads(monkeypatch):
         pass
 
 
-@pytest.mark.skipif(team.thread_count() < 2, reason="needs two cores")
+@pytest.mark.skipif(thread_pool.thread_count() < 2, reason="needs two cores")
 def test_n_jobs_reaches_the_kernels_and_xla():
     def allowed(n_jobs):
         seen = []
 
         def look(progress):
             passes = dict(compilation._cpu_options(10**6, False)).get("xla_disable_hlo_passes", "")
-            seen.append((team._memory[team._THREADS], "parallel" not in passes))
+            seen.append((thread_pool._memory[thread_pool._THREADS], "parallel" not in passes))
 
         jb.train(squared, *regression(), n_estimators=1, callbacks=look, n_jobs=n_jobs)
         return seen[0]
 
     assert allowed(1) == (1, False)
-    assert allowed(host.available_cores()) == (team.thread_count(), True)
+    assert allowed(host.available_cores()) == (thread_pool.thread_count(), True)
 
 
-@pytest.mark.skipif(team.thread_count() < 2, reason="needs two cores")
+@pytest.mark.skipif(thread_pool.thread_count() < 2, reason="needs two cores")
 def test_a_limit_of_one_keeps_the_other_threads_idle(monkeypatch):
     X, y = classification(150_003, missing=0.05)
 

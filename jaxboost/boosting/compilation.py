@@ -9,7 +9,7 @@ import jax
 
 from jaxboost.native import xla
 from jaxboost.native.host import available_cores, core_count
-from jaxboost.native.team import MOST_SERIAL_VALUES
+from jaxboost.native.thread_pool import MOST_SERIAL_VALUES
 from jaxboost.trees.kernels import on_cpu
 
 _CACHED_PROGRAMS = 64

@@ -98,8 +98,8 @@ def _grow_tree(
     rows = (channels.astype(jnp.float32), sample.astype(bool))
     tree = grow(method.kernels, bins, *rows, rules, method.limits, axis_names)
     tree = pruned(tree, narrow.min_gain[0]) if method.is_exact else tree
-    leaves = method.kernels.find_leaves(bins.columns, tree.routes)
-    tree = tree._replace(row_weights=method.kernels.weigh_nodes(tree.routes, leaves, row_weight))
+    leaves = method.kernels.find_leaves(bins.columns, tree.splits)
+    tree = tree._replace(row_weights=method.kernels.weigh_nodes(tree.splits, leaves, row_weight))
     return Grown(with_unseen_to_larger_child(tree, bins), criterion.cover(tree.sums.T), leaves)
 
 
@@ -163,7 +163,7 @@ def _tree_steps(
     # Growth has applied the least curvature, to the curvature on which it chose splits.
     if target.leaf_curvature is not None:
         penalties = penalties._replace(min_curvature=jnp.zeros_like(penalties.l2))
-    solver, is_leaf = Criterion(penalties, curvature.ndim == 3, False), tree.routes[:, LEFT] == 0
+    solver, is_leaf = Criterion(penalties, curvature.ndim == 3, False), tree.splits[:, LEFT] == 0
     if method.solver is None:
         steps = solver.value(sums)
         if tree.bounds is not None and target.leaf_curvature is None:

@@ -15,7 +15,7 @@ from jaxboost.boosting.tangents import bounded_loop
 from jaxboost.trees.kernels.layout import Kernels
 from jaxboost.trees.missing import find_leaves
 
-Routes = Int32[Array, "trees nodes columns"]
+SplitTable = Int32[Array, "trees nodes columns"]
 
 
 class Position(NamedTuple):
@@ -35,7 +35,9 @@ class Position(NamedTuple):
     def stepped(self, values: Values, leaves: Leaves) -> "Position":
         return Position._make(None if own is None else moved(own, values, leaves) for own in self)
 
-    def through(self, kernels: Kernels, columns: Any, routes: Routes, values: Values) -> "Position":
+    def through(
+        self, kernels: Kernels, columns: Any, routes: SplitTable, values: Values
+    ) -> "Position":
         """After a round's trees, of which there may be several for each output."""
         find, n_sets = (
             functools.partial(find_leaves, kernels, columns),
@@ -96,7 +98,7 @@ def dropped_margins(
     )[1]
 
 
-def with_round(past: Past, dropout: Dropout, routes: Routes, values: Values) -> Past:
+def with_round(past: Past, dropout: Dropout, routes: SplitTable, values: Values) -> Past:
     rescaled = past.values * jnp.where(dropout.is_dropped, dropout.kept_share, 1)[:, None, None]
     at = past.n_rounds
     return Past(past.routes.at[at].set(routes), rescaled.at[at].set(values), at + 1)

@@ -27,7 +27,7 @@ from jaxboost.boosting.sampling import PARALLEL, Key, fold_in
 from jaxboost.boosting.tangents import held_fixed
 from jaxboost.boosting.updates import Memory, Notes, Outcome, Target
 from jaxboost.objectives.bound import Params, Rows
-from jaxboost.trees.structure import Structure, route_width
+from jaxboost.trees.structure import Structure, split_table_width
 
 
 class State(NamedTuple):
@@ -104,7 +104,7 @@ def _fit_trees(scene: _Scene, key: Key, target: Target) -> tuple[Grown, Outcome,
     steps, gradients = leaf_steps(method, problem, sample, keywords, grown, targets)
     is_finite, monotony = jnp.isfinite(gradients).all() & jnp.isfinite(steps).all(), None
     if method.constraints.is_monotone:
-        monotony = monotony_of(method, bins, grown.trees.routes, grown.covers)
+        monotony = monotony_of(method, bins, grown.trees.splits, grown.covers)
         monotony = monotony._replace(
             is_obeyed=target.leaf_curvature is None and method.solver is None
         )
@@ -145,11 +145,11 @@ def _add_trees(scene: _Scene, key: Key, state: State) -> tuple[State, Round]:
     values, total_loss = outcome[:2]
     if dropout is not None:
         values = values * dropout.new_share
-        past = with_round(past, dropout, grown.trees.routes, values)
+        past = with_round(past, dropout, grown.trees.splits, values)
     if method.n_parallel == 1:
         position = position.stepped(values, grown.leaves)
     else:
-        position = position.through(method.kernels, bins.columns, grown.trees.routes, values)
+        position = position.through(method.kernels, bins.columns, grown.trees.splits, values)
     if dropout is not None or method.n_parallel > 1:
         total_loss = problem.total(problem.losses(position.margins))[0]
     loss, notes = (
@@ -217,7 +217,7 @@ def follow(
     if past is not None and made.dropout is not None:
         dropped = dropped_margins(kernels, columns, past, made.dropout, position.margins)
         position = Position(position.margins - (1 / made.dropout.kept_share - 1) * dropped, None)
-    return position.coasted(made.momentum).through(kernels, columns, made.trees.routes, made.values)
+    return position.coasted(made.momentum).through(kernels, columns, made.trees.splits, made.values)
 
 
 def first_past(method: Method, bins: Any, like: Margins, weights: Any = None) -> Any:
@@ -234,6 +234,6 @@ def first_past(method: Method, bins: Any, like: Margins, weights: Any = None) ->
         method.n_parallel * (1 if method.shares_trees else len(like)),
         method.n_nodes(bins.n_rows),
     )
-    routes = jnp.zeros((method.dart_rounds, n_trees, n_nodes, route_width(bins)), jnp.int32)
+    routes = jnp.zeros((method.dart_rounds, n_trees, n_nodes, split_table_width(bins)), jnp.int32)
     values = jnp.zeros((method.dart_rounds, method.n_parallel * len(like), n_nodes), like.dtype)
     return Past(routes, values, jnp.int32(0))

@@ -21,7 +21,7 @@ from jaxboost.boosting.sharding import spans_processes
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.processes import SpreadDataset, from_every_process
 from jaxboost.model.model import Model
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.objective import Objective, RowFunction
 
 

@@ -24,7 +24,7 @@ from jaxboost.boosting.train import train
 from jaxboost.data.dataset import Dataset
 from jaxboost.estimators.row_data import RowData, row_columns, separated
 from jaxboost.model.model import Model, Rounds
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, suggestion
 from jaxboost.studies.folds import hold_out, strata_of
 

@@ -104,7 +104,7 @@ def _margins(ensemble: Ensemble, X: Binned, base_margin: Any) -> Float[Array, "r
         return position.coasted(momentum).through(kernels, X.columns, routes, values), None
 
     start = Position(margins, None if ensemble.momentum is None else zeros)
-    rounds = (ensemble.momentum, ensemble.values, ensemble.trees.routes)
+    rounds = (ensemble.momentum, ensemble.values, ensemble.trees.splits)
     return as_prediction(lax.scan(add_round, start, rounds)[0].margins[:, : X.n_rows])
 
 

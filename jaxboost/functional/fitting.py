@@ -69,7 +69,7 @@ def constrain(task: Task, ensemble: Ensemble) -> Ensemble:
     if not method.constraints.is_monotone:
         return ensemble
     values = jax.vmap(lambda values, *trees: monotony_of(method, task.bins, *trees)(values))
-    return ensemble.replace(values=values(ensemble.values, ensemble.trees.routes, ensemble.covers))
+    return ensemble.replace(values=values(ensemble.values, ensemble.trees.splits, ensemble.covers))
 
 
 @protected_jit

@@ -56,7 +56,7 @@ def margins_function(contents: Contents, n_rounds: int, dtype: Any = None) -> Ca
         raise ValueError("this model needs float64; turn on JAX's x64 mode")
     cuts = device_cuts(binned.cuts, contents.schema, dtype)
     owners, rounds = forest.owners, []
-    for by_node in (binned.routes, forest.value):
+    for by_node in (binned.splits, forest.value):
         padded = np.zeros(
             (len(forest.sizes), forest.sizes.max(initial=1), by_node.shape[1]), by_node.dtype
         )

@@ -166,7 +166,7 @@ class Model:
         for index, momentum in enumerate(known.momentum):
             move *= momentum
             starts = binned.starts[index * per_round : (index + 1) * per_round + 1]
-            routing.add_leaves(starts, binned.routes, binned.values, 0, move, columns, 0, n_rows)
+            routing.add_leaves(starts, binned.splits, binned.values, 0, move, columns, 0, n_rows)
             margins = margins + move
             yield self._shown(margins.copy(), output_margin, given, index + 1)
 

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.native import ffi, team
+from jaxboost.native import ffi, thread_pool
 from jaxboost.native.compiler import c_function
 from jaxboost.native.ffi import MEMBER_FRAME_WORDS
 
@@ -31,7 +31,7 @@ def _dispatch(frame: int) -> int:
         return 0
     number = ffi.argument(frame, ffi.argument_count(frame) - 1, np.int32, 0, 1)[0]
     kernel, members = ffi.words(_table(), number + 1)[number], ffi.member_count(frame)
-    team.run(_run_member(), frame, kernel, members)
+    thread_pool.run(_run_member(), frame, kernel, members)
     return 0
 
 

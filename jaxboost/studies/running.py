@@ -12,7 +12,7 @@ import jax
 
 from jaxboost.boosting.fit import Fit
 from jaxboost.boosting.monitor import ProgressBar
-from jaxboost.native import team
+from jaxboost.native import thread_pool
 from jaxboost.native.host import core_count
 from jaxboost.studies.batches import advance_together, affordable_members
 from jaxboost.studies.journal import Journal
@@ -64,7 +64,7 @@ class _Run:
         usual = len(self.devices) if self.is_batched or self.options.devices else core_count()
         n_threads, devices = min(self.options.n_jobs or usual, total), itertools.cycle(self.devices)
         bar = ProgressBar(total, self.options.verbose, "fit")
-        with team.shared_by(n_threads), ThreadPoolExecutor(n_threads) as pool:
+        with thread_pool.shared_by(n_threads), ThreadPoolExecutor(n_threads) as pool:
             workers = [
                 pool.submit(self._work, next(devices), jax.enable_x64.value)
                 for _ in range(n_threads)

@@ -9,13 +9,13 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from jaxboost.data.bins import FIRST_CELL, MISSING_CELL, Bins
 from jaxboost.data.presorted import Presorted
-from jaxboost.trees.kernels.layout import LEFT, Routes
+from jaxboost.trees.kernels.layout import LEFT, SplitTable
 from jaxboost.trees.structure import of_children, parents_of
 
 Sources = Int32[Array, "*shape"]  # columns of the user's table
 
 
-class Lineage(NamedTuple):
+class PathFeatures(NamedTuple):
     """What the splits above each node leave it, under interaction constraints."""
 
     groups: Bool[Array, "nodes groups"]  # those that hold every column on its path
@@ -49,14 +49,14 @@ class Constraints(NamedTuple):
         groups = self.groups or ((),)
         return jnp.stack([jnp.isin(sources, np.array(own, np.int32)) for own in groups], axis=-1)
 
-    def first_lineage(self, n_nodes: int) -> Lineage | None:
+    def first_lineage(self, n_nodes: int) -> PathFeatures | None:
         if self.groups is None:
             return None
-        return Lineage(
+        return PathFeatures(
             jnp.ones((n_nodes, len(self.groups) or 1), bool), jnp.full(n_nodes, -1, jnp.int32)
         )
 
-    def allowed(self, lineage: Lineage, sources: Sources) -> Bool[Array, "nodes features"]:
+    def allowed(self, lineage: PathFeatures, sources: Sources) -> Bool[Array, "nodes features"]:
         """A column that is in no group can follow only itself."""
         shares_group = (lineage.groups[:, None] & self.memberships(sources)[None]).any(axis=2)
         last = lineage.last_source[:, None]
@@ -82,7 +82,7 @@ def children_bounds(
 
 def made_monotone(
     values: Float[Array, " nodes"],
-    routes: Routes,
+    splits: SplitTable,
     covers: Float32[Array, " nodes"],
     direction: Int32[Array, " nodes"],
     depth: int,
@@ -91,24 +91,24 @@ def made_monotone(
 
     Where the two sides of a constrained split overlap, both are clipped at their weighted mean.
     """
-    is_split = routes[:, LEFT] > 0
-    nodes, parents = jnp.arange(len(routes), dtype=jnp.int32), parents_of(routes)
+    is_split = splits[:, LEFT] > 0
+    nodes, parents = jnp.arange(len(splits), dtype=jnp.int32), parents_of(splits)
 
     def gather_up(_: Array, below: tuple[Array, ...]) -> tuple[Array, ...]:
         joins = zip((jnp.minimum, jnp.maximum, jnp.add), below, strict=True)
         return tuple(
-            jnp.where(is_split, join(*of_children(routes, own)), own) for join, own in joins
+            jnp.where(is_split, join(*of_children(splits, own)), own) for join, own in joins
         )
 
     weights = covers.astype(values.dtype)
     least, most, total = lax.fori_loop(0, depth, gather_up, (values, values, weights * values))
-    lower = routes[:, LEFT] + (direction < 0)
-    top, bottom = most[lower], least[2 * routes[:, LEFT] + 1 - lower]
+    lower = splits[:, LEFT] + (direction < 0)
+    top, bottom = most[lower], least[2 * splits[:, LEFT] + 1 - lower]
     cut = jnp.clip(total / jnp.where(weights > 0, weights, 1), bottom, top)
 
     is_bounded = (is_split & (direction != 0) & (top > bottom))[parents]
     is_lower = nodes == lower[parents]
-    is_upper = nodes == 2 * routes[parents, LEFT] + 1 - lower[parents]
+    is_upper = nodes == 2 * splits[parents, LEFT] + 1 - lower[parents]
 
     def clip_down(_: Array, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
         floor, ceiling = bounds[0][parents], bounds[1][parents]

@@ -11,10 +11,10 @@ from jaxboost.data.cuts import MAX_BINS, Cuts
 from jaxboost.trees.kernels.layout import (
     BIN,
     FEATURE,
+    HEAP_INDEX,
     IS_BLURRED,
     LEFT,
     MISSING_BIN,
-    POSITION,
     SET_WORDS,
     THRESHOLD,
 )
@@ -170,11 +170,11 @@ def pack(
     """Pack rounds of grown trees. The numbering does not depend on the order of growth."""
     splits, gains, covers, row_weights = (
         np.asarray(by_round).reshape(-1, *by_round.shape[2:])
-        for by_round in (trees.routes, trees.gains, covers, trees.row_weights)
+        for by_round in (trees.splits, trees.gains, covers, trees.row_weights)
     )
     values = values.reshape(len(covers), values.shape[1] // trees.gains.shape[1], values.shape[2])
     owner, parent = np.nonzero(splits[..., LEFT])
-    order = np.argsort(owner.astype(np.int64) << 32 | splits[owner, parent, POSITION])
+    order = np.argsort(owner.astype(np.int64) << 32 | splits[owner, parent, HEAP_INDEX])
     owner, parent = owner[order], parent[order]
     n_splits = np.bincount(owner, minlength=len(splits))
     splits_before = np.cumsum(n_splits) - n_splits

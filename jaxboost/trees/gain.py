@@ -71,12 +71,12 @@ class Criterion(NamedTuple):
     is_full: bool
     counts_rows: bool
     # Replaces the gain: a function of one candidate's two sides, each (G, H, count), and of λ.
-    own_gain: Callable[..., Any] | None = None
+    custom_gain: Callable[..., Any] | None = None
 
     @property
     def is_plain(self) -> bool:
         """Whether a side's score is `leaf_score` of one output."""
-        return len(self.penalties.l2) == 1 and not self.is_full and self.own_gain is None
+        return len(self.penalties.l2) == 1 and not self.is_full and self.custom_gain is None
 
     def unpack(self, sums: Sums) -> tuple[PerOutput, Array, Penalties]:
         width = len(self.penalties.l2)
@@ -117,18 +117,20 @@ class Criterion(NamedTuple):
         if bounds is not None:
             rise = self.bounded_step(right, bounds) - self.bounded_step(left, bounds)
             scores = jnp.where(directions * rise >= 0, scores, -jnp.inf)
-        if self.own_gain is None:
+        if self.custom_gain is None:
             return scores
         flat = [own.reshape(len(own), -1) for own in (left, right)]
         sides = [(*self.unpack(own)[:2], own[-1]) for own in flat]
-        gains = jax.vmap(self.own_gain, (-1, -1, None))(*sides, self.penalties.l2)
+        gains = jax.vmap(self.custom_gain, (-1, -1, None))(*sides, self.penalties.l2)
         gains = gains.reshape(scores.shape)
         has_rows = (self.cover(left) > 0) & (self.cover(right) > 0)
         return jnp.where((scores > -jnp.inf) & has_rows & (gains < jnp.inf), gains, -jnp.inf)
 
     def baseline(self, sums: Sums, bounds: Bounds | None) -> PerNode:
         return (
-            self._bounded_score(sums, bounds) if self.own_gain is None else jnp.zeros_like(sums[0])
+            self._bounded_score(sums, bounds)
+            if self.custom_gain is None
+            else jnp.zeros_like(sums[0])
         )
 
     def might_split(self, sums: Sums) -> Bool[Array, "*nodes"]:

@@ -16,18 +16,25 @@ from jaxtyping import Array, Bool, Int32
 
 from jaxboost.data.bins import END_CELL, Bins
 from jaxboost.data.presorted import Presorted
-from jaxboost.trees.constraints import Lineage, children_bounds
+from jaxboost.trees.constraints import PathFeatures, children_bounds
 from jaxboost.trees.kernels.layout import (
     CHILD_SLOT,
     FEATURE,
+    HEAP_INDEX,
     LEFT,
-    POSITION,
     Capacity,
     Channels,
     Plan,
 )
 from jaxboost.trees.search import Found, Rules, allowed_features, proposed, search
-from jaxboost.trees.structure import MAX_DEPTH, Structure, depth_of, node_capacity, put, route_width
+from jaxboost.trees.structure import (
+    MAX_DEPTH,
+    Structure,
+    depth_of,
+    node_capacity,
+    put,
+    split_table_width,
+)
 
 _MOST_SERIAL_SUMS = 1 << 19
 
@@ -42,7 +49,7 @@ class Limits(NamedTuple):
 
 class _Growth(NamedTuple):
     tree: Structure
-    lineage: Lineage | None
+    lineage: PathFeatures | None
     n_nodes: Int32[Array, ""]
     waiting: Any  # a stack of lines of a plan, with its height; or what was `Found`, by node
     plan: Plan  # the nodes whose children `sides` describes
@@ -60,7 +67,7 @@ def _ranks(chosen: Bool[Array, " batch"]) -> tuple[Int32[Array, " batch"], Int32
 def _idle_plan(tile: int, n_columns: int, position: int) -> Plan:
     """One whose only line has no left child, and the root's number and slot for its right child."""
     plan = np.full((tile, n_columns), -2, np.int32)
-    plan[0, [LEFT, POSITION, CHILD_SLOT]] = -1, position, 1
+    plan[0, [LEFT, HEAP_INDEX, CHILD_SLOT]] = -1, position, 1
     return jnp.asarray(plan)
 
 
@@ -83,10 +90,12 @@ def _record(bins: Any, rules: Rules, growth: _Growth, found: Found) -> tuple[_Gr
         )
     if lineage is not None:
         below = (lineage.groups[nodes] & rules.constraints.memberships(sources), sources)
-        lineage = Lineage(*map(for_children, lineage, (own.repeat(2, axis=0) for own in below)))
-    routes = put(tree.routes, nodes, jnp.column_stack([heads, found.tail]), splits)
+        lineage = PathFeatures(
+            *map(for_children, lineage, (own.repeat(2, axis=0) for own in below))
+        )
+    routes = put(tree.splits, nodes, jnp.column_stack([heads, found.tail]), splits)
     tree = tree._replace(
-        routes=routes,
+        splits=routes,
         gains=put(tree.gains, nodes, found.gain, splits),
         sums=for_children(tree.sums, found.sums),
         bounds=bounds,
@@ -109,7 +118,7 @@ def _next_on_stack(bins: Any, rules: Rules, growth: _Growth, found: Found) -> _G
 
     index = jnp.arange(tile, dtype=jnp.int32)
     lines = stack[jnp.maximum(height - 1 - index, 0)]
-    depths = depth_of(lines[:, POSITION])
+    depths = depth_of(lines[:, HEAP_INDEX])
     taken = (index < height) & (depths == depths[0])
     # The deepest histograms have no children to serve, but categories are sorted from them.
     is_kept = (depths + 2 < rules.max_depth) | bins.has_categories
@@ -169,14 +178,14 @@ def _start(
     else:
         workspace, sides = kernels.open_root(*given)
         root_sums = sides.sums[0, :, 1, 0, bins.features[END_CELL, 0] - 1]
-    n_words = route_width(bins) - POSITION - 1
+    n_words = split_table_width(bins) - HEAP_INDEX - 1
 
     def zeros(*shape: int, dtype: Any = jnp.int32) -> Array:
         return jnp.zeros((n_nodes, *shape), dtype)
 
     gains, unbounded = zeros(dtype=jnp.float32), jnp.array([[-jnp.inf, jnp.inf]], jnp.float32)
     tree = Structure(
-        zeros(POSITION + 1 + n_words),
+        zeros(HEAP_INDEX + 1 + n_words),
         gains,
         zeros(len(channels), dtype=jnp.float32).at[0].set(root_sums),
         unbounded.repeat(n_nodes, axis=0) if rules.constraints.is_monotone else None,

@@ -21,7 +21,7 @@ from jaxboost.native import ffi, simd
 from jaxboost.native.compiler import helper, kernel
 from jaxboost.native.host import aligned_zeros, core_count, map_on_cores, read_only
 from jaxboost.trees.forest import Forest, members_of, packed_sets
-from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, ROUTE_COLUMNS, SET_WORDS
+from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, SET_WORDS, SPLIT_COLUMNS
 from jaxboost.trees.kernels.traversal import leaf_of, route_block
 
 _CELLS_PER_BATCH = 1 << 19
@@ -40,7 +40,7 @@ class BinnedForest(NamedTuple):
     searchable: Callable[[np.dtype], Searchable]  # for features of a type
     first_pages: Int32[np.ndarray, " sources"]  # the first feature of each column, or -1
     starts: Int64[np.ndarray, " trees_and_end"]
-    routes: Int32[np.ndarray, "nodes columns"]
+    splits: Int32[np.ndarray, "nodes columns"]
     values: Float[np.ndarray, "width nodes_and_spare"]
 
 
@@ -80,7 +80,7 @@ def bin_forest(forest: Forest) -> BinnedForest:
     order = np.argsort(kinds.astype(np.min_scalar_type(kinds.max(initial=0))), kind="stable")
     firsts = np.flatnonzero(np.diff(kinds[order], prepend=-1))
     routes = np.zeros(
-        (len(forest.left), ROUTE_COLUMNS + SET_WORDS * is_categorical.any()), np.int32
+        (len(forest.left), SPLIT_COLUMNS + SET_WORDS * is_categorical.any()), np.int32
     )
     routes[:, LEFT] = forest.left
     pages: list[Page] = []
@@ -232,7 +232,7 @@ def add_trees(
 ) -> None:
     """Add some trees to the margins, in place and in the order of training."""
     starts = forest.starts[trees.start : trees.stop + 1]
-    work = functools.partial(add_leaves, starts, forest.routes, forest.values, trees.start, margins)
+    work = functools.partial(add_leaves, starts, forest.splits, forest.values, trees.start, margins)
     in_batches(forest, X, work, len(trees))
 
 
@@ -258,5 +258,5 @@ def _note_leaves(
 def find_leaves(forest: BinnedForest, X: Matrix, trees: range) -> Int32[np.ndarray, "trees rows"]:
     found = np.empty((len(trees), len(X)), np.int32)
     starts = forest.starts[trees.start : trees.stop + 1]
-    in_batches(forest, X, functools.partial(_note_leaves, starts, forest.routes, found), len(trees))
+    in_batches(forest, X, functools.partial(_note_leaves, starts, forest.splits, found), len(trees))
     return found

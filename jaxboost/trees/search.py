@@ -10,21 +10,21 @@ from jaxtyping import Array, Bool, Float32, Int32
 
 from jaxboost.data.bins import CATEGORY_BINS, FIRST_CELL, MAX_BINS, MISSING_CELL, Bins
 from jaxboost.data.presorted import Presorted
-from jaxboost.trees.constraints import Constraints, Lineage
+from jaxboost.trees.constraints import Constraints, PathFeatures
 from jaxboost.trees.gain import Criterion
 from jaxboost.trees.kernels.layout import (
     BIN,
     CHILD_SLOT,
     FEATURE,
+    HEAP_INDEX,
     LEFT,
-    POSITION,
     SET_WORDS,
     SLOT,
+    CandidateSums,
     Choice,
     Chosen,
     Plan,
     Ranks,
-    Sides,
 )
 from jaxboost.trees.structure import Structure, depth_of
 
@@ -50,13 +50,15 @@ class Found(NamedTuple):
     positions: Int32[Array, " batch"]
     slots: Int32[Array, " batch"]
     route: Int32[Array, "batch 3"]
-    tail: Int32[Array, "batch words"]  # the last columns of its row of routes
+    tail: Int32[Array, "batch words"]  # the last columns of its row of splits
     gain: Float32[Array, " batch"]
     sums: Float32[Array, "batch 2 channels"]
     is_worthwhile: Bool[Array, " batch"]
 
 
-def proposed(bins: Bins, rules: Rules, sides: Sides) -> Bool[Array, "nodes directions cells"]:
+def proposed(
+    bins: Bins, rules: Rules, sides: CandidateSums
+) -> Bool[Array, "nodes directions cells"]:
     """The candidates at which the curvature on the left passes a multiple of ε of all of it."""
     left, right = (rules.criterion.cover(own)[:, 0] for own in sides.sums)
     steps = jnp.floor(left / ((left + right) * rules.sketch_eps))
@@ -104,11 +106,11 @@ def _scores(
 def _children(plan: Plan) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
     """Their numbers and positions."""
     side = jnp.arange(2 * len(plan), dtype=jnp.int32) % 2
-    return jnp.repeat(plan[:, LEFT], 2) + side, 2 * jnp.repeat(plan[:, POSITION], 2) + side
+    return jnp.repeat(plan[:, LEFT], 2) + side, 2 * jnp.repeat(plan[:, HEAP_INDEX], 2) + side
 
 
 def allowed_features(
-    bins: Bins | Presorted, rules: Rules, lineage: Lineage | None, plan: Plan
+    bins: Bins | Presorted, rules: Rules, lineage: PathFeatures | None, plan: Plan
 ) -> Bool[Array, "batch features"]:
     """For the children of the plan's nodes."""
     nodes, positions = _children(plan)
@@ -116,7 +118,7 @@ def allowed_features(
     if lineage is None:
         return allowed
     return allowed & rules.constraints.allowed(
-        Lineage(*(own[nodes] for own in lineage)), bins.sources
+        PathFeatures(*(own[nodes] for own in lineage)), bins.sources
     )
 
 
@@ -125,7 +127,7 @@ def search(
     bins: Any,
     rules: Rules,
     tree: Structure,
-    lineage: Lineage | None,
+    lineage: PathFeatures | None,
     plan: Plan,
     sides: Any,
     candidates: Bool[Array, "1 directions cells"] | None,

@@ -90,21 +90,21 @@ def _explain_tree(
     start: int,
     count: int,
 ) -> None:
-    routes, features, shares, values = tree
+    splits, features, shares, values = tree
     steps, depth = path.steps, 0
     steps[0, _NODE] = steps[0, _CHILDREN_DONE] = 0
     while depth >= 0:
         node, side = steps[depth, _NODE], steps[depth, _CHILDREN_DONE]
-        if routes[node, LEFT] == 0 or side == 2:
+        if splits[node, LEFT] == 0 or side == 2:
             if depth > 0:
                 _ascend(path, depth, rule, found[steps[depth, _FEATURE]], count)
             depth -= 1
             continue
         if side == 0:
             for at in range(0, count, LANES):
-                bins = simd.load(columns[0], (routes[node, FEATURE], start + at), LANES)
-                simd.store(path.sides, (depth, at), sides_of(bins, routes[node]))
-        child, earlier = routes[node, LEFT] + side, depth
+                bins = simd.load(columns[0], (splits[node, FEATURE], start + at), LANES)
+                simd.store(path.sides, (depth, at), sides_of(bins, splits[node]))
+        child, earlier = splits[node, LEFT] + side, depth
         while earlier > 0 and steps[earlier, _FEATURE] != features[node]:
             earlier -= 1
         steps[depth, _CHILDREN_DONE], depth = side + 1, depth + 1
@@ -125,10 +125,10 @@ def _explain_block(
     start: int,
     count: int,
 ) -> None:
-    routes, features, shares, values = nodes
+    splits, features, shares, values = nodes
     for tree in range(starts.size - 1):
         at = starts[tree]
-        own = (routes[at:], features[at:], shares[at:], values[at:])
+        own = (splits[at:], features[at:], shares[at:], values[at:])
         _explain_tree(own, rule, path, found[tree % len(found)], columns, start, count)
 
 
@@ -155,7 +155,7 @@ def add_contributions(
     used, features = np.unique(forest.feature, return_inverse=True)
     binned, depth = bin_forest(forest), sum(1 for _ in forest.levels())
     points, weights = np.polynomial.legendre.leggauss(max(min(depth, len(used)) + 1, 2) // 2)
-    rule, nodes = np.array([points + 1, weights]) / 2, (binned.routes, features, shares, values)
+    rule, nodes = np.array([points + 1, weights]) / 2, (binned.splits, features, shares, values)
 
     def explain(columns: Any, offset: int, n_rows: int) -> None:
         width = min(BLOCK, n_rows)

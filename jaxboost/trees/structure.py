@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float32, Int32, Shaped
 
 from jaxboost.data.bins import Bins
 from jaxboost.data.presorted import Presorted
-from jaxboost.trees.kernels.layout import LEFT, POSITION, SET_WORDS, Routes
+from jaxboost.trees.kernels.layout import HEAP_INDEX, LEFT, SET_WORDS, SplitTable
 
 MAX_DEPTH = 30  # a node's position must fit an int32
 
@@ -16,7 +16,7 @@ MAX_DEPTH = 30  # a node's position must fit an int32
 class Structure(NamedTuple):
     """A tree before it has leaf values. Nodes that are not in use hold zeros."""
 
-    routes: Routes  # with the POSITION of nodes that split
+    splits: SplitTable  # with the HEAP_INDEX of nodes that split
     gains: Float32[Array, " nodes"]
     sums: Float32[Array, "nodes channels"]
     bounds: Float32[Array, "nodes 2"] | None  # on the steps, under monotone constraints
@@ -30,8 +30,8 @@ def node_capacity(max_depth: int, max_leaves: int | None, n_rows: int) -> int:
     return min(2 ** (max_depth + 1), by_leaves, 2 * n_rows)
 
 
-def route_width(bins: Bins | Presorted) -> int:
-    return POSITION + 1 + SET_WORDS * (isinstance(bins, Presorted) or bins.has_categories)
+def split_table_width(bins: Bins | Presorted) -> int:
+    return HEAP_INDEX + 1 + SET_WORDS * (isinstance(bins, Presorted) or bins.has_categories)
 
 
 def depth_of(position: Int32[Array, "*nodes"]) -> Int32[Array, "*nodes"]:
@@ -45,29 +45,29 @@ def put(
     return table.at[rows].set(values, mode="drop", wrap_negative_indices=False)
 
 
-def parents_of(routes: Routes) -> Int32[Array, " nodes"]:
+def parents_of(splits: SplitTable) -> Int32[Array, " nodes"]:
     """0 for the root, and for nodes that are not in use."""
-    left, nodes = routes[:, LEFT], jnp.arange(len(routes), dtype=jnp.int32)
+    left, nodes = splits[:, LEFT], jnp.arange(len(splits), dtype=jnp.int32)
     return put(put(0 * nodes, left, nodes, left > 0), left + 1, nodes, left > 0)
 
 
-def of_children(routes: Routes, values: Shaped[Array, " nodes"]) -> tuple[Array, Array]:
-    return values[routes[:, LEFT]], values[routes[:, LEFT] + 1]
+def of_children(splits: SplitTable, values: Shaped[Array, " nodes"]) -> tuple[Array, Array]:
+    return values[splits[:, LEFT]], values[splits[:, LEFT] + 1]
 
 
 def pruned(tree: Structure, least_gain: Float32[Array, ""]) -> Structure:
     """Collapse every split that has no split of that gain at or below it."""
-    is_split = tree.routes[:, LEFT] > 0
+    is_split = tree.splits[:, LEFT] > 0
 
     def spread_up(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        kept = state[0] | (is_split & jnp.logical_or(*of_children(tree.routes, state[0])))
+        kept = state[0] | (is_split & jnp.logical_or(*of_children(tree.splits, state[0])))
         return kept, (kept != state[0]).any()
 
     is_enough = is_split & (tree.gains >= least_gain)
     kept = lax.while_loop(lambda state: state[1], spread_up, (is_enough, least_gain > 0))[0]
-    is_reached = kept[parents_of(tree.routes)].at[0].set(True)
+    is_reached = kept[parents_of(tree.splits)].at[0].set(True)
     return tree._replace(
-        routes=jnp.where(kept[:, None], tree.routes, 0),
+        splits=jnp.where(kept[:, None], tree.splits, 0),
         gains=jnp.where(kept, tree.gains, 0),
         sums=jnp.where(is_reached[:, None], tree.sums, 0),
     )

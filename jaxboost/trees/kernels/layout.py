@@ -6,22 +6,22 @@ from jaxtyping import Array, Bool, Float32, Int32, Real, UInt8
 
 from jaxboost.data.bins import Bins, Columns
 
-# Columns of a table of routes, which has one row per node. A row goes to child LEFT + 1 when its
+# Columns of a table of splits, which has one row per node. A row goes to child LEFT + 1 when its
 # bin of FEATURE is above BIN and is not MISSING_BIN, and else to LEFT. MISSING_BIN is therefore 0
 # when missing values go right. LEFT is 0 at a leaf, and above the node's own number elsewhere.
 # If any feature is categorical, a table ends in SET_WORDS more columns. Where BIN is -1, these
 # have a bit set for each bin that goes to LEFT + 1.
 FEATURE, BIN, MISSING_BIN, LEFT = range(4)
-ROUTE_COLUMNS, SET_WORDS = 4, 8
+SPLIT_COLUMNS, SET_WORDS = 4, 8
 # Under exact search BIN is a rank, and those columns end in a flag and a float64 threshold.
 IS_BLURRED, THRESHOLD = -3, -2
-Routes = Int32[Array, "nodes columns"]
+SplitTable = Int32[Array, "nodes columns"]
 
-# A plan is a table of routes for the nodes to split now, with these columns too. POSITION is 1 at
+# A plan is a table of splits for the nodes to split now, with these columns too. HEAP_INDEX is 1 at
 # the root, and 2p and 2p + 1 for the children of p. SLOT holds the node's histogram. Its left
 # child's replaces that, and its right child's goes to CHILD_SLOT, unless that is -1.
 # Unused rows have LEFT below 0.
-POSITION, NODE, SLOT, CHILD_SLOT = range(4, 8)
+HEAP_INDEX, NODE, SLOT, CHILD_SLOT = range(4, 8)
 Plan = Int32[Array, "tile columns"]
 
 FIXED_POINT_BITS = 61  # a channel's sum of magnitudes is scaled to just under 2**61
@@ -38,7 +38,7 @@ CURVATURE_CHANNEL, L2, LEAST_CURVATURE = range(3)
 Ranks = UInt8[Array, "nodes cells"]  # each bin's place in that order; no cells without categories
 
 
-class Sides(NamedTuple):
+class CandidateSums(NamedTuple):
     """For each candidate split, the sums of each channel over the rows on either side.
 
     Direction 0 sends missing values right and direction 1 left. A row of the plan has two nodes.
@@ -65,7 +65,7 @@ class Choice(NamedTuple):
 
 
 class Chosen(NamedTuple):
-    """It stands in for `Sides` where kernels score the candidates themselves."""
+    """It stands in for `CandidateSums` where kernels score the candidates themselves."""
 
     choice: Choice
     ranks: Ranks
@@ -102,18 +102,18 @@ class Kernels(Protocol):
         ordering: Ordering,
         sampled: Bool[Array, " rows"],
         capacity: Capacity,
-    ) -> tuple[Any, Sides]:
+    ) -> tuple[Any, CandidateSums]:
         """A workspace with the sampled rows in node 0 and slot 1, and their sides at index 1."""
 
     def split_nodes(
-        self, bins: Bins, workspace: Any, sides: Sides, plan: Plan
-    ) -> tuple[Any, Sides]:
+        self, bins: Bins, workspace: Any, sides: CandidateSums, plan: Plan
+    ) -> tuple[Any, CandidateSums]:
         """Move each planned node's rows to its children, and overwrite `sides` with theirs."""
 
     def best_candidates(
         self,
         bins: Bins,
-        sides: Sides,
+        sides: CandidateSums,
         scores: Float32[Array, "nodes directions cells"],
         allowed: Bool[Array, "nodes features"],
     ) -> Choice:
@@ -123,11 +123,11 @@ class Kernels(Protocol):
         to direction 1 and its highest bin.
         """
 
-    def find_leaves(self, columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
+    def find_leaves(self, columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:
         """The leaf that each row reaches."""
 
     def weigh_nodes(
-        self, routes: Routes, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
+        self, splits: SplitTable, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
     ) -> Float32[Array, " nodes"]:
         """The weight of the rows that pass each node. A split's is the sum of its children's."""
 

@@ -100,14 +100,14 @@ def _unpack(columns: Any, feature: int, start: int, found: np.ndarray) -> None:
 
 
 @helper
-def _sweep(columns: Any, start: int, routes: np.ndarray, leaves: np.ndarray) -> None:
+def _sweep(columns: Any, start: int, splits: np.ndarray, leaves: np.ndarray) -> None:
     """Route some rows through the first nodes, by comparing each node with them all."""
     nodes, unpacked = (
         simd.splat(np.uint8(0), LANES),
         ffi.octets(ffi.stack_space(_LANE_WORDS), LANES),
     )
-    for node in range(min(routes.shape[0], _SWEPT_NODES)):
-        route = routes[node]
+    for node in range(min(splits.shape[0], _SWEPT_NODES)):
+        route = splits[node]
         if 0 < route[LEFT] < _SWEPT_NODES - 1:
             if len(columns[1]):
                 _unpack(columns, np.int64(route[FEATURE]), start, unpacked)
@@ -119,51 +119,51 @@ def _sweep(columns: Any, start: int, routes: np.ndarray, leaves: np.ndarray) -> 
 
 
 @helper
-def _walk(columns: Any, start: int, routes: np.ndarray, nodes: np.ndarray, count: int) -> None:
+def _walk(columns: Any, start: int, splits: np.ndarray, nodes: np.ndarray, count: int) -> None:
     """Take rows the rest of the way. All step before any steps again, so their reads overlap."""
     moving, n_moving = ffi.words(ffi.stack_space(BLOCK), BLOCK), np.uint64(0)
     for row in range(count):
         moving[n_moving] = row
-        n_moving += np.uint64(routes[np.uint32(nodes[row]), LEFT] > 0)
-    dense, is_plain = columns[0], len(columns[1]) == 0 and routes.shape[1] <= SET_WORDS
+        n_moving += np.uint64(splits[np.uint32(nodes[row]), LEFT] > 0)
+    dense, is_plain = columns[0], len(columns[1]) == 0 and splits.shape[1] <= SET_WORDS
     while n_moving:
         for index in range(n_moving if is_plain else 0):
             own = np.uint64(moving[index])
             node = np.uint32(nodes[own])
-            found = dense[np.uint32(routes[node, FEATURE]), np.uint64(start) + own]
-            nodes[own] = routes[node, LEFT] + _is_above(
-                found, routes[node, BIN], routes[node, MISSING_BIN]
+            found = dense[np.uint32(splits[node, FEATURE]), np.uint64(start) + own]
+            nodes[own] = splits[node, LEFT] + _is_above(
+                found, splits[node, BIN], splits[node, MISSING_BIN]
             )
         for index in range(0 if is_plain else n_moving):
             row = moving[index]
-            route = routes[nodes[row]]
+            route = splits[nodes[row]]
             nodes[row] = route[LEFT] + side_of(bin_of(columns, route[FEATURE], start + row), route)
         # In a loop of its own, or every read above would wait to learn where these writes go.
         n_moved, n_moving = n_moving, np.uint64(0)
         for index in range(n_moved):
             own = moving[n_moving] = np.uint64(moving[index])
-            n_moving += np.uint64(routes[np.uint32(nodes[own]), LEFT] > 0)
+            n_moving += np.uint64(splits[np.uint32(nodes[own]), LEFT] > 0)
 
 
 @inlined
-def leaf_of(columns: Any, row: int, routes: np.ndarray) -> Word:
+def leaf_of(columns: Any, row: int, splits: np.ndarray) -> Word:
     node = np.int64(0)
-    while routes[np.uint64(node), LEFT]:
-        route = routes[np.uint64(node)]
+    while splits[np.uint64(node), LEFT]:
+        route = splits[np.uint64(node)]
         node = route[LEFT] + side_of(bin_of(columns, route[FEATURE], row), route)
     return node
 
 
 @helper
 def route_block(
-    columns: Any, start: int, count: int, routes: np.ndarray, leaves: np.ndarray
+    columns: Any, start: int, count: int, splits: np.ndarray, leaves: np.ndarray
 ) -> None:
     """Find the leaves of `count` rows from row `start`. Both arrays have room for a block."""
     if count >= _FEWEST_SWEPT_ROWS:
         for at in range(0, count, LANES):
-            _sweep(columns, start + at, routes, leaves[at:])
-        if routes.shape[0] > _SWEPT_NODES - 1:
-            _walk(columns, start, routes, leaves, count)
+            _sweep(columns, start + at, splits, leaves[at:])
+        if splits.shape[0] > _SWEPT_NODES - 1:
+            _walk(columns, start, splits, leaves, count)
         return
     for row in range(count):
-        leaves[row] = leaf_of(columns, start + row, routes)
+        leaves[row] = leaf_of(columns, start + row, splits)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Complex64, Float32, Int32, Real
 
 from jaxboost.data.bins import GROUP_SIZE, MAX_BINS, Bins, Columns
 from jaxboost.native.dispatch import in_place
-from jaxboost.native.team import thread_count
+from jaxboost.native.thread_pool import thread_count
 from jaxboost.trees.kernels.cpu import (
     counting,
     fixed_point,
@@ -27,14 +27,14 @@ from jaxboost.trees.kernels.cpu import (
 from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
 from jaxboost.trees.kernels.cpu.scratch import zero_when_ready
 from jaxboost.trees.kernels.layout import (
+    CandidateSums,
     Capacity,
     Channels,
     Choice,
     Chosen,
     Ordering,
     Plan,
-    Routes,
-    Sides,
+    SplitTable,
 )
 from jaxboost.trees.penalties import Penalties
 
@@ -152,9 +152,9 @@ def _unpacked(choices: Float32[Array, "nodes columns"]) -> Choice:
     return Choice(choices[:, :SCORE].astype(jnp.int32), choices[:, SCORE], sums)
 
 
-def _apart(own: Workspace) -> tuple[Workspace, Sides]:
+def _apart(own: Workspace) -> tuple[Workspace, CandidateSums]:
     """A loop that carried the sides twice would copy them."""
-    return own._replace(buffers=own.buffers[: workspace.SIDES]), Sides(
+    return own._replace(buffers=own.buffers[: workspace.SIDES]), CandidateSums(
         *own.buffers[workspace.SIDES :]
     )
 
@@ -165,17 +165,19 @@ def open_root(
     ordering: Ordering,
     sampled: Bool[Array, " rows"],
     capacity: Capacity,
-) -> tuple[Workspace, Sides]:
+) -> tuple[Workspace, CandidateSums]:
     return _apart(_opened(bins, channels, ordering, sampled, capacity, np.zeros(0, np.float32)))
 
 
-def split_nodes(bins: Bins, own: Workspace, sides: Sides, plan: Plan) -> tuple[Workspace, Sides]:
+def split_nodes(
+    bins: Bins, own: Workspace, sides: CandidateSums, plan: Plan
+) -> tuple[Workspace, CandidateSums]:
     return _apart(_split(bins, own._replace(buffers=(*own.buffers, *sides)), plan, _NOTHING))
 
 
 def best_candidates(
     bins: Bins,
-    sides: Sides,
+    sides: CandidateSums,
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
 ) -> Choice:
@@ -191,7 +193,7 @@ def open_to_choose(
     capacity: Capacity,
     penalties: Penalties,
 ) -> Workspace:
-    """For one output. The root is searched by a first plan that has LEFT -1 and POSITION 0."""
+    """For one output. The root is searched by a first plan that has LEFT -1 and HEAP_INDEX 0."""
     return _opened(bins, channels, ordering, sampled, capacity, jnp.concatenate(penalties))
 
 
@@ -204,15 +206,15 @@ def split_and_choose(
     return own, Chosen(_unpacked(choices[0]), ranks, root_sums)
 
 
-def find_leaves(columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
-    return leaves.find_leaves(Buffer((columns.n_rows,), jnp.int32), routes, *columns)
+def find_leaves(columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:
+    return leaves.find_leaves(Buffer((columns.n_rows,), jnp.int32), splits, *columns)
 
 
 def weigh_nodes(
-    routes: Routes, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
+    splits: SplitTable, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
 ) -> Float32[Array, " nodes"]:
     # Weights are summed in float64, so the parts depend on the rows and not on the threads.
-    n_nodes = len(routes)
+    n_nodes = len(splits)
     parts = len(leaves) // max(_ROWS_PER_WEIGHED_PART, 16 * n_nodes)
     parts = max(1, min(parts, _MOST_WEIGHED_PARTS))
     results = (Buffer((n_nodes,), jnp.float32), _int64(parts, n_nodes, weighing.COPIES))
@@ -220,7 +222,7 @@ def weigh_nodes(
         weights, flags = jnp.zeros(0, jnp.float32), weight
     else:
         weights, flags = weight.astype(jnp.float32), jnp.zeros(0, jnp.uint8)
-    return weighing.weigh_nodes(results, routes, leaves, weights, flags)[0]
+    return weighing.weigh_nodes(results, splits, leaves, weights, flags)[0]
 
 
 def sum_by_leaf(

@@ -54,7 +54,7 @@ def _keep_best(
     allowed: np.ndarray,
     choice: np.ndarray,
 ) -> None:
-    """Replace the choice if features first..stop beat it. Sides and scores start at `origin`."""
+    """Replace the choice if features first..stop beat it. CandidateSums and scores start at `origin`."""
     (first, stop, origin), best, winner, way = span, choice[SCORE], -1, 0
     for feature in range(first, stop):
         start, end = features[FIRST_CELL, feature] - origin, features[END_CELL, feature] - origin

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.bins import GROUP_SIZE, MAX_BINS
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import helper, inlined
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.cpu.fixed_point import PAIRS, SCALES
@@ -110,12 +110,12 @@ def _count_cells(frame: int, plane: int, counters: np.ndarray, start: int, end: 
 @ffi.task
 def count_part(frame: int, job: int, part: int) -> int:
     posted = ffi.words(job, JOB_WORDS)
-    start, end = team.share_of(posted[END] - posted[START], part, posted[ROW_PARTS])
+    start, end = thread_pool.share_of(posted[END] - posted[START], part, posted[ROW_PARTS])
     start, end = posted[START] + start, posted[START] + end
     counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[workspace.seat_of(posted, part)]
     n_columns = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
     for index in range(passes(n_columns)):
-        first, stop = team.share_of(n_columns, index, passes(n_columns))
+        first, stop = thread_pool.share_of(n_columns, index, passes(n_columns))
         count(frame, counters, start, end, first, stop)
     if workspace.is_sparse(frame):
         for plane in range(len(counters)):

@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.layout import FIXED_POINT_BITS, MAX_SCALE_EXPONENT
@@ -30,7 +30,7 @@ def _measure_part(frame: int, job: int, part: int) -> int:
     pairs = ffi.argument(frame, PAIRS, np.float32, 2, 2)
     posted = ffi.words(job, _JOB_WORDS)
     plane, parts = posted[0], posted[1]
-    start, end = team.share_of(pairs.shape[1] // ROW_MULTIPLE, part, parts)
+    start, end = thread_pool.share_of(pairs.shape[1] // ROW_MULTIPLE, part, parts)
     total = simd.splat(0.0, 32)
     for block in range(start, end):
         values = simd.load(pairs, (plane, ROW_MULTIPLE * block, 0), 32)
@@ -51,7 +51,7 @@ def choose_scales(frame: int) -> int:
     parts = max(1, min(pairs.shape[1] // ROWS_PER_PART, _MAX_PARTS))
     for plane in range(pairs.shape[0]):
         posted[0], posted[1] = plane, parts
-        team.run(_measure_part(), frame, job, parts)
+        thread_pool.run(_measure_part(), frame, job, parts)
         for lane in range(2):
             magnitude = 0.0
             for part in range(parts):
@@ -83,7 +83,7 @@ def _sum_part(frame: int, plane: int, part: int) -> int:
     for copy in range(copies):
         for node in range(nodes):
             simd.store(sums, (copy, node, 0), simd.splat(0, 2))
-    start, end = team.share_of(pairs.shape[0] // ROW_MULTIPLE, part, partial_sums.shape[0])
+    start, end = thread_pool.share_of(pairs.shape[0] // ROW_MULTIPLE, part, partial_sums.shape[0])
     if leaves.size == 0:
         _total(pairs, scale, ROW_MULTIPLE * start, ROW_MULTIPLE * end, sums)
         return 0
@@ -106,7 +106,7 @@ def sum_by_leaf(frame: int) -> int:
     parts, copies, nodes, _ = partial_sums.shape
     planes = scales.shape[1] // 2
     for plane in range(planes):
-        team.run(_sum_part(), frame, plane, parts)
+        thread_pool.run(_sum_part(), frame, plane, parts)
         for channel in range(plane, sums.shape[1], planes):
             lane = channel // planes
             for node in range(nodes):
@@ -117,5 +117,5 @@ def sum_by_leaf(frame: int) -> int:
                 rounded, unit = np.float32(total), scales[1, 2 * plane + lane]
                 sums[0, channel, node] = rounded * unit
                 sums[1, channel, node] = np.float32(total - np.int64(rounded)) * unit
-    team.dismiss(ffi.argument(frame, PAIRS, np.float32, 2).size)
+    thread_pool.dismiss(ffi.argument(frame, PAIRS, np.float32, 2).size)
     return 0

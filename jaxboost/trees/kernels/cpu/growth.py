@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxboost.native import ffi, team
+from jaxboost.native import ffi, thread_pool
 from jaxboost.native.compiler import Word, helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu import workspace
@@ -20,7 +20,7 @@ from jaxboost.trees.kernels.cpu.histogram import (
 )
 from jaxboost.trees.kernels.cpu.partition import partition
 from jaxboost.trees.kernels.cpu.workspace import ANY_SEAT, JOB_WORDS
-from jaxboost.trees.kernels.layout import CHILD_SLOT, LEFT, NODE, POSITION, SLOT
+from jaxboost.trees.kernels.layout import CHILD_SLOT, HEAP_INDEX, LEFT, NODE, SLOT
 
 # Words of a job: the claims, how many rows the plan has, how many parts share the features (0 if
 # each node is done whole), and for each row of the plan whether it is still to be split.
@@ -92,7 +92,7 @@ def _split(frame: int, row: int, seat: int, builds: bool) -> None:
 def _split_by_nodes(frame: int, job: int, seat: int) -> int:
     posted = ffi.words(job, _LEVEL_WORDS)
     while True:
-        row = team.claim(job + 8 * _CLAIMS, seat > 0)
+        row = thread_pool.claim(job + 8 * _CLAIMS, seat > 0)
         if row < 0:
             return 0
         if posted[_IS_LEFT_OVER + row]:
@@ -134,11 +134,11 @@ def _split_all(frame: int, n_nodes: int) -> None:
         left_over += posted[_IS_LEFT_OVER + row] * size
         if not posted[_IS_LEFT_OVER + row]:
             _split(frame, row, np.int64(ANY_SEAT), is_whole)
-    team.offer(job + 8 * _CLAIMS, n_nodes)
+    thread_pool.offer(job + 8 * _CLAIMS, n_nodes)
     seats = parts if is_whole else min(parts, left_over // _ROWS_PER_SEAT)
-    team.run(_split_by_nodes(), frame, job, max(1, min(seats, n_nodes * (left_over > 0))))
+    thread_pool.run(_split_by_nodes(), frame, job, max(1, min(seats, n_nodes * (left_over > 0))))
     if not is_whole:
-        team.run(_build_by_features(), frame, job, parts)
+        thread_pool.run(_build_by_features(), frame, job, parts)
 
 
 @xla_kernel
@@ -153,7 +153,7 @@ def split_nodes(frame: int) -> int:
             forget(choices[part, node])
     if n_nodes:
         _split_all(frame, n_nodes)
-    elif workspace.chooses(frame) and plan[0, LEFT] == -1 and plan[0, POSITION] == 0:
+    elif workspace.chooses(frame) and plan[0, LEFT] == -1 and plan[0, HEAP_INDEX] == 0:
         _build_root(frame)
     # Of the parts' best choices, the earliest wins.
     for part in range(1, len(choices)):

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.bins import CATEGORY_BINS, CELL_MULTIPLE, END_CELL, FIRST_CELL, GROUP_SIZE
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import helper
 from jaxboost.trees.kernels.cpu import counting, sides, workspace
 from jaxboost.trees.kernels.cpu.choosing import choose_among
@@ -99,7 +99,7 @@ def finish_dense(frame: int, job: int, part: int) -> int:
     row_parts = posted[ROW_PARTS]
     own = workspace.seat_of(posted, part) if row_parts == 1 else part % row_parts
     for index in range(counting.passes(end - start)):
-        first, stop = team.share_of(end - start, index, counting.passes(end - start))
+        first, stop = thread_pool.share_of(end - start, index, counting.passes(end - start))
         first, stop = start + first, start + stop
         if row_parts == 1:
             counting.count(frame, counters[own], posted[START], posted[END], first, stop)
@@ -118,7 +118,9 @@ def _finish_sparse(frame: int, job: int, part: int) -> int:
     counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[max(posted[SEAT], 0) :][
         : posted[ROW_PARTS]
     ]
-    start, end = team.share_of(counting.passes(features.shape[1]), part, posted[FEATURE_PARTS])
+    start, end = thread_pool.share_of(
+        counting.passes(features.shape[1]), part, posted[FEATURE_PARTS]
+    )
     own, word = part % posted[ROW_PARTS], counting.word_of_cell_zero(frame)
     for first in range(GROUP_SIZE * start, GROUP_SIZE * end, GROUP_SIZE):
         stop = min(first + GROUP_SIZE, features.shape[1])
@@ -168,6 +170,8 @@ def build(frame: int, job: int) -> int:
     is_by_rows = is_mostly_rows(frame, n_rows)
     posted[ROW_PARTS] = max(1, min(parts, n_rows // _ROWS_PER_PART)) if is_by_rows else 1
     if posted[ROW_PARTS] > 1 or workspace.is_sparse(frame):
-        team.run(count_part(), frame, job, posted[ROW_PARTS])
-    team.run(_finish_sparse() if workspace.is_sparse(frame) else finish_dense(), frame, job, parts)
+        thread_pool.run(count_part(), frame, job, posted[ROW_PARTS])
+    thread_pool.run(
+        _finish_sparse() if workspace.is_sparse(frame) else finish_dense(), frame, job, parts
+    )
     return 0

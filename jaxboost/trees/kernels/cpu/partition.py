@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.bins import COLUMN, DEFAULT, OFFSET
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import helper, inlined
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.layout import FEATURE
@@ -21,12 +21,12 @@ _ROWS_PER_PART = 6144
 
 # Words of a job. PLAN_ROW is -1 at the root, where sampled rows go left and the rest right.
 _START, _COUNT, _PARTS, _PLAN_ROW, _LEFT_COUNTS = range(5)
-_JOB_WORDS = _LEFT_COUNTS + team.MAX_THREADS
+_JOB_WORDS = _LEFT_COUNTS + thread_pool.MAX_THREADS
 
 
 @helper
 def _share(posted: np.ndarray, part: int) -> tuple[int, int]:
-    start, end = team.share_of(posted[_COUNT], part, posted[_PARTS])
+    start, end = thread_pool.share_of(posted[_COUNT], part, posted[_PARTS])
     return posted[_START] + start, posted[_START] + end
 
 
@@ -132,8 +132,8 @@ def partition(frame: int, plan_row: int, start: int, end: int, seat: int) -> int
     posted = ffi.words(job, _JOB_WORDS)
     posted[_START], posted[_COUNT] = start, end - start
     posted[_PARTS], posted[_PLAN_ROW] = parts, plan_row
-    team.run(_sort_part(), frame, job, parts)
-    team.run(_place_part(), frame, job, parts)
+    thread_pool.run(_sort_part(), frame, job, parts)
+    thread_pool.run(_place_part(), frame, job, parts)
     for part in range(parts):
         start += posted[_LEFT_COUNTS + part]
     return start

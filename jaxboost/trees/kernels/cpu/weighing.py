@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxboost.data.bins import BLOCK
-from jaxboost.native import ffi, team
+from jaxboost.native import ffi, thread_pool
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.layout import LEFT
@@ -32,7 +32,7 @@ def _add_rows(leaves: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None
 def _weigh_part(frame: int, parts: int, part: int) -> int:
     leaves = ffi.argument(frame, _LEAVES, np.uint32, 1)
     flags = ffi.argument(frame, _FLAGS, np.uint8, 1)
-    first, stop = team.share_of(leaves.size // BLOCK, part, parts)
+    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, parts)
     start, end = first * BLOCK, stop * BLOCK
     if flags.size:
         counts = ffi.result(frame, _PARTIAL_SUMS, np.int64, 3)[part]
@@ -46,19 +46,19 @@ def _weigh_part(frame: int, parts: int, part: int) -> int:
 
 @xla_kernel
 def weigh_nodes(frame: int) -> int:
-    routes = ffi.argument(frame, _ROUTES, np.int32, 2)
+    splits = ffi.argument(frame, _ROUTES, np.int32, 2)
     are_counts = ffi.argument(frame, _FLAGS, np.uint8, 1).size > 0
     counts = ffi.result(frame, _PARTIAL_SUMS, np.int64, 3)
     sums = ffi.result(frame, _PARTIAL_SUMS, np.float64, 3)
     node_weights = ffi.result(frame, _NODE_WEIGHTS, np.float32, 1)
     parts = len(sums)
-    team.run(_weigh_part(), frame, parts, parts)
+    thread_pool.run(_weigh_part(), frame, parts, parts)
     # Children have greater numbers than their parents.
     for node in range(node_weights.size - 1, -1, -1):
-        left, total = routes[node, LEFT], 0.0
+        left, total = splits[node, LEFT], 0.0
         for part in range(parts):
             for copy in range(COPIES):
                 total += counts[part, node, copy] if are_counts else sums[part, node, copy]
         node_weights[node] = node_weights[left] + node_weights[left + 1] if left else total
-    team.dismiss(ffi.argument(frame, _LEAVES, np.uint32, 1).size)
+    thread_pool.dismiss(ffi.argument(frame, _LEAVES, np.uint32, 1).size)
     return 0

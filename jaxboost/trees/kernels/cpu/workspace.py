@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.bins import FIRST_CELL, MAX_BINS
-from jaxboost.native import ffi, team
+from jaxboost.native import ffi, thread_pool
 from jaxboost.native.compiler import inlined
 
 # Arguments. 0 is the pairs of channels. REQUEST is the row sample at the root, and later the plan.
@@ -45,7 +45,7 @@ def threads_for(frame: int, seat: int) -> int:
     return (
         1
         if seat != ANY_SEAT
-        else min(ffi.result(frame, COUNTERS, np.int64, 1).size, team.at_hand())
+        else min(ffi.result(frame, COUNTERS, np.int64, 1).size, thread_pool.at_hand())
     )
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Complex64, Float32, Int32, UInt32
 
 from jaxboost.data.presorted import Presorted, Values
 from jaxboost.native.dispatch import in_place
-from jaxboost.native.team import thread_count
+from jaxboost.native.thread_pool import thread_count
 from jaxboost.trees.kernels import cpu
 from jaxboost.trees.kernels.cpu import sum_by_leaf, weigh_nodes, zero_when_ready
 from jaxboost.trees.kernels.exact import candidates, rows
@@ -26,7 +26,7 @@ from jaxboost.trees.kernels.layout import (
     Choice,
     Ordering,
     Plan,
-    Routes,
+    SplitTable,
 )
 
 __all__ = ["sum_by_leaf", "weigh_nodes", "zero_when_ready"]
@@ -38,7 +38,7 @@ _LARGE_CHUNK = 16384
 
 
 class Children(NamedTuple):
-    """It stands in for `Sides`. After the first field come the kernels' results, in order."""
+    """It stands in for `CandidateSums`. After the first field come the kernels' results, in order."""
 
     pairs: Complex64[Array, "planes rows"]
     scales: Float32[Array, "2 lanes"]
@@ -148,5 +148,5 @@ def best_thresholds(
     return Choice(*state[1:4]), state[4]
 
 
-def find_leaves(columns: Values, routes: Routes) -> Int32[Array, " rows"]:
-    return rows.walk_values(Buffer((columns.n_rows,), jnp.int32), routes, columns.words)
+def find_leaves(columns: Values, splits: SplitTable) -> Int32[Array, " rows"]:
+    return rows.walk_values(Buffer((columns.n_rows,), jnp.int32), splits, columns.words)

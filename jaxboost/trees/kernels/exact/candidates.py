@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jaxboost.data.presorted import MISSING_RANK, RANK, ROW
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import Word, helper, inlined
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu.choosing import highest
@@ -102,8 +102,8 @@ def _list_part(frame: int, unused: int, number: int) -> int:
         ffi.argument(frame, _ENTRIES, np.uint32, 3),
         ffi.argument(frame, _ALLOWED, np.uint8, 2),
     )
-    first, stop = team.share_of(len(columns), part, cursors.shape[1])
-    start, end = team.share_of(
+    first, stop = thread_pool.share_of(len(columns), part, cursors.shape[1])
+    start, end = thread_pool.share_of(
         ffi.result(frame, _PLACES, np.int32, 3).shape[2], part, cursors.shape[1]
     )
     feature, cell = first + cursor[_FEATURES_DONE] if span[1] - span[0] > 1 else stop, start
@@ -126,7 +126,7 @@ def _list_part(frame: int, unused: int, number: int) -> int:
 def list_chunk(frame: int) -> int:
     n_parts = 2 * ffi.result(frame, _CURSORS, np.int64, 2).shape[1]
     if ffi.result(frame, _PLACES, np.int32, 3).shape[2] >= _LEAST_SHARED:
-        team.run(_list_part(), frame, 0, n_parts)
+        thread_pool.run(_list_part(), frame, 0, n_parts)
         return 0
     for number in range(n_parts):
         ffi.call(_list_part(), frame, 0, number)
@@ -164,16 +164,16 @@ def _describe(frame: int, node: int, direction: int, cell: int) -> None:
 def keep_best(frame: int) -> int:
     cursors, features = ffi.argument(frame, 0, np.int64, 3), ffi.argument(frame, 2, np.int32, 3)[0]
     scores, has_missing = ffi.argument(frame, 3, np.float32, 3), ffi.argument(frame, 6, np.uint8, 1)
-    routes, best = ffi.result(frame, 0, np.int32, 2), ffi.result(frame, 1, np.float32, 1)
+    splits, best = ffi.result(frame, 0, np.int32, 2), ffi.result(frame, 1, np.float32, 1)
     left_to_list = 0
     for node, part, direction in np.ndindex(2, cursors.shape[1], scores.shape[1]):
         left_to_list = max(left_to_list, cursors[node, part, _LEFT_TO_LIST] * cursors.shape[1])
-        start = team.share_of(scores.shape[2], part, cursors.shape[1])[0]
+        start = thread_pool.share_of(scores.shape[2], part, cursors.shape[1])[0]
         end = start + cursors[node, part, _LISTED]
         found = highest(scores[node, direction], start, end)
         for cell in range(start, end if found >= best[node] and found > -np.inf else start):
             if scores[node, direction, cell] == found:
-                feature, known = features[node, cell], routes[node, FEATURE]
+                feature, known = features[node, cell], splits[node, FEATURE]
                 is_preferred = feature < known or (feature == known and not has_missing[feature])
                 if found > best[node] or is_preferred:
                     best[node] = found

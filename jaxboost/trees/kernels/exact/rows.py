@@ -4,7 +4,7 @@ import numpy as np
 
 from jaxboost.data.bins import BLOCK
 from jaxboost.data.presorted import MISSING_RANK, RANK, ROW
-from jaxboost.native import ffi, simd, team
+from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu.fixed_point import PAIRS, ROWS_PER_PART, SCALES, choose_scales
@@ -58,7 +58,7 @@ def _sample_column(frame: int, job: int, feature: int) -> int:
 def open_sorted_root(frame: int) -> int:
     ffi.call(choose_scales(), frame)
     job, spans = ffi.stack_space(1), ffi.result(frame, _SPANS, np.int32, 2)
-    team.run(_sample_column(), frame, job, ffi.result(frame, _ENTRIES, np.int32, 1).size)
+    thread_pool.run(_sample_column(), frame, job, ffi.result(frame, _ENTRIES, np.int32, 1).size)
     spans[0, 0], spans[0, 1] = 0, ffi.words(job, 1)[0]
     for side in range(2):
         _describe_child(frame, side, np.int64(0), side * np.int64(spans[0, 1]))
@@ -73,7 +73,7 @@ def _split_part(frame: int, job: int, part: int) -> int:
         ffi.result(frame, _SPARE, np.uint64, 2)[part],
     )
     goes_right = ffi.result(frame, _GOES_RIGHT, np.uint8, 1)
-    first, stop = team.share_of(len(columns), part, posted[2])
+    first, stop = thread_pool.share_of(len(columns), part, posted[2])
     for feature in range(first, stop):
         entries, n_left, n_right = (
             columns[feature][posted[0] : posted[1]],
@@ -110,7 +110,7 @@ def split_sorted(frame: int) -> int:
     posted[2] = max(
         1, min(threads, len(entries), len(entries) * (end - start) // _ENTRIES_PER_PART)
     )
-    team.run(_split_part(), frame, job, posted[2])
+    thread_pool.run(_split_part(), frame, job, posted[2])
     for side in range(2):
         span = (middle, end) if side else (start, middle)
         spans[line[LEFT] + side, 0], spans[line[LEFT] + side, 1] = span
@@ -120,16 +120,16 @@ def split_sorted(frame: int) -> int:
 
 @ffi.task
 def _walk_part(frame: int, parts: int, part: int) -> int:
-    routes, values = ffi.argument(frame, 0, np.int32, 2), ffi.argument(frame, 1, np.float64, 2)
+    splits, values = ffi.argument(frame, 0, np.int32, 2), ffi.argument(frame, 1, np.float64, 2)
     leaves = ffi.result(frame, 0, np.uint32, 1)
-    first, stop = team.share_of(leaves.size // BLOCK, part, parts)
+    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, parts)
     for start in range(first * BLOCK, stop * BLOCK, BLOCK):
         simd.store(leaves, start, simd.splat(np.uint32(0), BLOCK))
         is_moving = True
         while is_moving:
             is_moving = False
             for row in range(start, start + BLOCK):
-                route = routes[leaves[row]]
+                route = splits[leaves[row]]
                 value = values[np.uint32(route[FEATURE]), np.uint64(row)]
                 threshold = simd.last(
                     simd.reinterpret(simd.load(route, route.size + THRESHOLD, 2), np.float64)
@@ -143,7 +143,7 @@ def _walk_part(frame: int, parts: int, part: int) -> int:
 @xla_kernel
 def walk_values(frame: int) -> int:
     n_rows = ffi.result(frame, 0, np.int32, 1).size
-    parts = max(1, min(n_rows // ROWS_PER_PART, team.MAX_THREADS))
-    team.run(_walk_part(), frame, parts, parts)
-    team.dismiss(n_rows)
+    parts = max(1, min(n_rows // ROWS_PER_PART, thread_pool.MAX_THREADS))
+    thread_pool.run(_walk_part(), frame, parts, parts)
+    thread_pool.dismiss(n_rows)
     return 0

@@ -27,14 +27,14 @@ from jaxboost.trees.kernels.layout import (
     MAX_SCALE_EXPONENT,
     NODE,
     SLOT,
+    CandidateSums,
     Capacity,
     Channels,
     Choice,
     Kernels,
     Ordering,
     Plan,
-    Routes,
-    Sides,
+    SplitTable,
 )
 from jaxboost.trees.kernels.portable import candidates
 from jaxboost.trees.kernels.portable.candidates import Histograms, prefixes_of, sides_of
@@ -130,7 +130,7 @@ class Portable:
         ordering: Ordering,
         sampled: Bool[Array, " rows"],
         capacity: Capacity,
-    ) -> tuple[Workspace, Sides]:
+    ) -> tuple[Workspace, CandidateSums]:
         with jax.enable_x64(True):
             values, units = self._to_fixed_point(channels)
             root = self._histograms(bins, values, sampled.astype(jnp.int32) - 1, 1)
@@ -146,8 +146,8 @@ class Portable:
             return workspace, sides_of(bins, histograms[: 2 * capacity.tile], units, ordering)
 
     def split_nodes(
-        self, bins: Bins, workspace: Workspace, sides: Sides, plan: Plan
-    ) -> tuple[Workspace, Sides]:
+        self, bins: Bins, workspace: Workspace, sides: CandidateSums, plan: Plan
+    ) -> tuple[Workspace, CandidateSums]:
         tile, used = len(plan), plan[:, LEFT] >= 0
         planned = jnp.where(used, plan[:, NODE], len(workspace.tile_of_node))
         places = jnp.arange(tile, dtype=jnp.int32)
@@ -172,27 +172,27 @@ class Portable:
     def best_candidates(self, *arguments: Any, **keywords: Any) -> Choice:
         return candidates.best_candidates(*arguments, **keywords)
 
-    def find_leaves(self, columns: Columns, routes: Routes) -> Int32[Array, " rows"]:
+    def find_leaves(self, columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:
         def is_split(nodes: Int32[Array, " rows"]) -> Bool[Array, " rows"]:
-            return self._pick(routes[:, LEFT], nodes) > 0
+            return self._pick(splits[:, LEFT], nodes) > 0
 
         def descend(nodes: Int32[Array, " rows"]) -> Int32[Array, " rows"]:
-            return jnp.where(is_split(nodes), children(self._pick, columns, routes, nodes), nodes)
+            return jnp.where(is_split(nodes), children(self._pick, columns, splits, nodes), nodes)
 
         root = jnp.zeros(columns.n_rows, jnp.int32)
         return lax.while_loop(lambda nodes: is_split(nodes).any(), descend, root)
 
     def weigh_nodes(
-        self, routes: Routes, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
+        self, splits: SplitTable, leaves: Int32[Array, " rows"], weight: Real[Array, " rows"]
     ) -> Float32[Array, " nodes"]:
-        left = routes[:, LEFT]
+        left = splits[:, LEFT]
 
         def sum_children(state: tuple[Array, Array]) -> tuple[Array, Array]:
             sums, _ = state
             raised = jnp.where(left > 0, sums[left] + sums[left + 1], sums)
             return raised, (raised > sums).any()
 
-        of_leaves = self.sum_by_leaf(weight.astype(jnp.float32)[None], leaves, len(routes))[0, 0]
+        of_leaves = self.sum_by_leaf(weight.astype(jnp.float32)[None], leaves, len(splits))[0, 0]
         start = (of_leaves, jnp.array(True))
         return lax.while_loop(lambda state: state[1], sum_children, start)[0]
 

@@ -16,10 +16,10 @@ from jaxboost.trees.kernels.layout import (
     CURVATURE_CHANNEL,
     L2,
     LEAST_CURVATURE,
+    CandidateSums,
     Choice,
     Ordering,
     Ranks,
-    Sides,
 )
 
 Histograms = Int64[Array, "nodes cells channels"]
@@ -61,7 +61,7 @@ def _sorted(
 
 def sides_of(
     bins: Bins, histograms: Histograms, units: Float32[Array, " channels"], ordering: Ordering
-) -> Sides:
+) -> CandidateSums:
     ranks = jnp.zeros((len(histograms), 0), jnp.uint8)
     if bins.has_categories:
         histograms, ranks = _sorted(bins, histograms, units, ordering)
@@ -71,12 +71,12 @@ def sides_of(
         missing = histograms[:, bins.features[MISSING_CELL][bins.cell_feature]]
         left = jnp.stack([prefixes, prefixes + missing], axis=1)
     sums = jnp.moveaxis(jnp.stack([left, total - left]).astype(jnp.float32), -1, 1)
-    return Sides(sums * units[None, :, None, None, None], ranks)
+    return CandidateSums(sums * units[None, :, None, None, None], ranks)
 
 
 def best_candidates(
     bins: Bins,
-    sides: Sides,
+    sides: CandidateSums,
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
 ) -> Choice:

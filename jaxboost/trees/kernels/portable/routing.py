@@ -10,9 +10,9 @@ from jaxboost.data.bins import (
     Columns,
 )
 from jaxboost.trees.kernels.layout import (
-    ROUTE_COLUMNS,
     SET_WORDS,
-    Routes,
+    SPLIT_COLUMNS,
+    SplitTable,
 )
 
 
@@ -38,11 +38,11 @@ def _bins_of(pick: Any, columns: Columns, features: Int32[Array, " rows"]) -> In
 
 
 def children(
-    pick: Any, columns: Columns, table: Routes, lines: Int32[Array, " rows"]
+    pick: Any, columns: Columns, table: SplitTable, lines: Int32[Array, " rows"]
 ) -> Int32[Array, " rows"]:
     """Where each row goes from its own line of a table."""
     feature, last_left, missing_bin, left = (
-        pick(table[:, at], lines) for at in range(ROUTE_COLUMNS)
+        pick(table[:, at], lines) for at in range(SPLIT_COLUMNS)
     )
     found = _bins_of(pick, columns, feature)
     side = ((found > last_left) & (found != missing_bin)).astype(jnp.int32)
