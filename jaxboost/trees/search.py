@@ -1,34 +1,17 @@
-"""Choosing the best split of each of a few nodes."""
+"""The records that pass between `grow`, a `Splitter` and a `Frontier`."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float32, Int32
 
-from jaxboost.data.bins import CATEGORY_BINS, FIRST_CELL, MAX_BINS, MISSING_CELL, Bins
+from jaxboost.data.bins import Bins
 from jaxboost.data.presorted import Presorted
-from jaxboost.trees.constraints import Constraints, PathFeatures
+from jaxboost.trees.constraints import Constraints
 from jaxboost.trees.gain import Criterion
-from jaxboost.trees.kernels.layout import (
-    BIN,
-    CHILD_SLOT,
-    FEATURE,
-    HEAP_INDEX,
-    LEFT,
-    SET_WORDS,
-    SLOT,
-    CandidateSums,
-    Choice,
-    Chosen,
-    Plan,
-    Ranks,
-)
-from jaxboost.trees.structure import Structure, depth_of
+from jaxboost.trees.kernels.layout import Capacity, Channels, Kernels, Plan
 
-# Maps the positions of nodes at one depth to the features that each may split on.
+# Maps the heap indices of some nodes, and their common depth, to the features that each may use.
 FeatureFilter = Callable[[Int32[Array, " batch"], Int32[Array, ""]], Bool[Array, "batch features"]]
 
 
@@ -38,120 +21,56 @@ class Rules(NamedTuple):
     criterion: Criterion
     features: FeatureFilter
     constraints: Constraints
-    max_depth: Int32[Array, ""]
+    max_depth: Int32[Array, ""]  # traced, and at most `Limits.depth`
     proposal: str | None  # "tree" or "node", if only quantiles of the curvature are candidates
-    sketch_eps: Float32[Array, ""]
+    sketch_eps: Float32[Array, ""]  # the spacing of those quantiles
 
 
-class Found(NamedTuple):
-    """Each node's best split."""
+class Limits(NamedTuple):
+    """The static limits on a tree, which size its arrays."""
+
+    depth: int  # the greatest `max_depth` that there is room for
+    leaves: int | None = None
+    is_best_first: bool = False
+
+
+class TreeTask(NamedTuple):
+    """Everything that stays the same while one tree grows."""
+
+    kernels: Kernels
+    bins: Bins | Presorted
+    channels: Channels
+    sampled: Bool[Array, " rows"]
+    rules: Rules
+    limits: Limits
+    capacity: Capacity
+
+
+class Batch(NamedTuple):
+    """The nodes to search next, which are all at one depth.
+
+    Entries 2i and 2i + 1 are the children of row i of the plan. The root is entry 1 of the first
+    batch. An entry whose number is below 0 is no node, and its other fields mean nothing.
+    """
+
+    plan: Plan
+    needs_splitting: bool  # False if the batch is known, when tracing, to hold only the root
+    nodes: Int32[Array, " batch"]
+    heap_indices: Int32[Array, " batch"]
+    depth: Int32[Array, ""]
+    sums: Float32[Array, "batch channels"]  # the root's are the splitter's `root_sums` so far
+    bounds: Float32[Array, "batch 2"] | None  # on the steps, under monotone constraints
+    allowed: Bool[Array, "batch features"]  # by column sampling and interaction constraints
+
+
+class BestSplit(NamedTuple):
+    """The best split of each of some nodes, whether or not it will be made."""
 
     nodes: Int32[Array, " batch"]
-    positions: Int32[Array, " batch"]
-    slots: Int32[Array, " batch"]
-    route: Int32[Array, "batch 3"]
-    tail: Int32[Array, "batch words"]  # the last columns of its row of splits
+    heap_indices: Int32[Array, " batch"]
+    slots: Int32[Array, " batch"]  # where each node's histogram is kept
+    test: Int32[Array, "batch 3"]  # FEATURE, BIN and MISSING_BIN
+    words: Int32[Array, "batch words"]  # a set of categories or an exact threshold; may be empty
     gain: Float32[Array, " batch"]
-    sums: Float32[Array, "batch 2 channels"]
-    is_worthwhile: Bool[Array, " batch"]
-
-
-def proposed(
-    bins: Bins, rules: Rules, sides: CandidateSums
-) -> Bool[Array, "nodes directions cells"]:
-    """The candidates at which the curvature on the left passes a multiple of ε of all of it."""
-    left, right = (rules.criterion.cover(own)[:, 0] for own in sides.sums)
-    steps = jnp.floor(left / ((left + right) * rules.sketch_eps))
-    # A page goes on from the last candidate of the one before, if they are of one column.
-    is_first, feature = bins.cell_bin == 0, bins.cell_feature
-    follows = is_first & (feature > 0) & (bins.sources[feature] == bins.sources[feature - 1])
-    cells = jnp.arange(bins.n_cells, dtype=jnp.int32)
-    parts_missing = cells + 1 == bins.features[MISSING_CELL][feature]
-    latest = jax.lax.cummax(jnp.where(bins.is_candidate[0] & ~parts_missing, cells, 0))
-    before = jnp.where((is_first & ~follows)[None], 0, steps[:, jnp.roll(latest, 1)])
-    is_exempt = parts_missing | (bins.features[CATEGORY_BINS][feature] > 0)
-    return bins.is_candidate[None] & ((steps > before) | is_exempt[None])[:, None]
-
-
-def _sets(bins: Bins, choice: Choice, ranks: Ranks) -> tuple[Choice, Int32[Array, "batch words"]]:
-    """On a categorical feature, a candidate sends right the bins that are ranked after it."""
-    route = choice.route
-    if not bins.has_categories:
-        return choice, route[:, :0]
-    first, n_bins = (
-        bins.features[row, route[:, FEATURE], None] for row in (FIRST_CELL, CATEGORY_BINS)
-    )
-    bin_ = jnp.arange(MAX_BINS, dtype=jnp.int32)[None]
-    own = jnp.take_along_axis(ranks, first + bin_, axis=1, mode="clip").astype(jnp.int32)
-    bits = jnp.where((own > route[:, BIN, None]) & (bin_ < n_bins), jnp.int32(1) << bin_ % 32, 0)
-    is_flag = (n_bins > 0) & (jnp.arange(route.shape[1]) == BIN)[None]
-    words = bits.reshape(len(bits), SET_WORDS, -1).sum(axis=2, dtype=jnp.int32)
-    return choice._replace(route=jnp.where(is_flag, -1, route)), words
-
-
-def _scores(
-    bins: Any,
-    rules: Rules,
-    bounds: Array | None,
-    sums: Array,
-    features: Int32[Array, "nodes cells"],
-) -> Float32[Array, "nodes directions cells"]:
-    if bounds is None:
-        return rules.criterion.split_scores(sums[0], sums[1])
-    last_left = 0 if isinstance(bins, Presorted) else bins.cell_bin[None]
-    directions = rules.constraints.of_splits(bins, features, last_left)[:, None]
-    return rules.criterion.split_scores(sums[0], sums[1], bounds.T[..., None, None], directions)
-
-
-def _children(plan: Plan) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
-    """Their numbers and positions."""
-    side = jnp.arange(2 * len(plan), dtype=jnp.int32) % 2
-    return jnp.repeat(plan[:, LEFT], 2) + side, 2 * jnp.repeat(plan[:, HEAP_INDEX], 2) + side
-
-
-def allowed_features(
-    bins: Bins | Presorted, rules: Rules, lineage: PathFeatures | None, plan: Plan
-) -> Bool[Array, "batch features"]:
-    """For the children of the plan's nodes."""
-    nodes, positions = _children(plan)
-    allowed = rules.features(positions, depth_of(positions[1]))
-    if lineage is None:
-        return allowed
-    return allowed & rules.constraints.allowed(
-        PathFeatures(*(own[nodes] for own in lineage)), bins.sources
-    )
-
-
-def search(
-    kernels: Any,
-    bins: Any,
-    rules: Rules,
-    tree: Structure,
-    lineage: PathFeatures | None,
-    plan: Plan,
-    sides: Any,
-    candidates: Bool[Array, "1 directions cells"] | None,
-) -> Found:
-    """Search the children of the plan's nodes. `candidates` are those proposed for the tree."""
-    (nodes, positions), criterion = _children(plan), rules.criterion
-    depth, bounds = depth_of(positions[1]), None if tree.bounds is None else tree.bounds[nodes]
-    score = functools.partial(_scores, bins, rules, bounds)
-    if isinstance(sides, Chosen):
-        choice, tail = _sets(bins, sides.choice, sides.ranks)
-    elif isinstance(bins, Presorted):
-        allowed = allowed_features(bins, rules, lineage, plan)
-        choice, tail = kernels.best_thresholds(bins, sides, plan, score, allowed)
-    else:
-        if candidates is None:
-            candidates = proposed(bins, rules, sides) if rules.proposal else bins.is_candidate[None]
-        scores = jnp.where(candidates, score(sides.sums, bins.cell_feature[None]), -jnp.inf)
-        allowed = allowed_features(bins, rules, lineage, plan)
-        choice, tail = _sets(
-            bins, kernels.best_candidates(bins, sides, scores, allowed), sides.ranks
-        )
-    baseline = criterion.baseline(tree.sums[nodes].T, None if bounds is None else bounds.T)
-    gain = choice.score - baseline
-    is_worthwhile = (nodes >= 0) & (gain >= criterion.least_gain(baseline)) & (gain > 0)
-    is_worthwhile &= (gain < jnp.inf) & (depth < rules.max_depth)
-    slots = plan[:, SLOT : CHILD_SLOT + 1].ravel()
-    return Found(nodes, positions, slots, choice.route, tail, gain, choice.sums, is_worthwhile)
+    child_sums: Float32[Array, "batch 2 channels"]
+    is_worthwhile: Bool[Array, " batch"]  # a real node, above `max_depth`, that gains enough

@@ -27,11 +27,11 @@ from jaxboost.trees.kernels.cpu import (
 from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
 from jaxboost.trees.kernels.cpu.scratch import zero_when_ready
 from jaxboost.trees.kernels.layout import (
+    BestCandidate,
     CandidateSums,
     Capacity,
     Channels,
-    Choice,
-    Chosen,
+    FusedBestSplit,
     Ordering,
     Plan,
     SplitTable,
@@ -40,7 +40,9 @@ from jaxboost.trees.penalties import Penalties
 
 __all__ = ["zero_when_ready"]
 
-n_shards, cost_follows_plan = 1, True
+n_shards = 1
+cost_follows_plan = True
+can_fuse_search = True
 
 _CELLS_PER_TILE = 2048
 _CELLS_TO_CHOOSE = 1 << 17
@@ -87,7 +89,7 @@ def grows_together(bins: Bins, n_trees: int) -> bool:
     )
 
 
-def tile_to_choose(bins: Bins, n_channels: int, max_depth: int) -> int:
+def fused_tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
     # Unused rows of a plan then cost little, so it is as wide as leaves the histograms in cache.
     return max(1, min(_CELLS_TO_CHOOSE // bins.n_cells, _WIDEST_TILE, 1 << max(max_depth - 2, 0)))
 
@@ -105,6 +107,8 @@ def _opened(
     capacity: Capacity,
     penalties: Any,
 ) -> Workspace:
+    if capacity.tile > growth.MAX_TILE:
+        raise ValueError(f"the CPU kernels split at most {growth.MAX_TILE} nodes at once")
     pairs, batch, chooses = interleave(channels), 2 * capacity.tile, len(penalties) > 0
     work = bins.n_entries + 4 * bins.n_cells
     threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
@@ -147,9 +151,10 @@ def _choices(*shape: int, n_channels: int) -> Buffer:
     return Buffer((*shape, SUMS + 2 * n_channels), jnp.float32)
 
 
-def _unpacked(choices: Float32[Array, "nodes columns"]) -> Choice:
+def _unpacked(choices: Float32[Array, "nodes columns"]) -> BestCandidate:
     sums = choices[:, SUMS:].reshape(len(choices), 2, -1)
-    return Choice(choices[:, :SCORE].astype(jnp.int32), choices[:, SCORE], sums)
+    test = choices[:, :SCORE].astype(jnp.int32)
+    return BestCandidate(test, test[:, :0], choices[:, SCORE], sums)
 
 
 def _apart(own: Workspace) -> tuple[Workspace, CandidateSums]:
@@ -180,12 +185,12 @@ def best_candidates(
     sides: CandidateSums,
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
-) -> Choice:
+) -> BestCandidate:
     choices = _choices(len(scores), n_channels=sides.sums.shape[1])
     return _unpacked(growth.best_candidates(choices, bins.features, sides.sums, scores, allowed))
 
 
-def open_to_choose(
+def open_fused_root(
     bins: Bins,
     channels: Channels,
     ordering: Ordering,
@@ -197,13 +202,13 @@ def open_to_choose(
     return _opened(bins, channels, ordering, sampled, capacity, jnp.concatenate(penalties))
 
 
-def split_and_choose(
+def split_and_search(
     bins: Bins, own: Workspace, plan: Plan, allowed: Bool[Array, "nodes features"]
-) -> tuple[Workspace, Chosen]:
+) -> tuple[Workspace, FusedBestSplit]:
     """`split_nodes` and `best_candidates` by `leaf_score`, with no sides written to memory."""
     own = _split(bins, own, plan, allowed)
     choices, root_sums, _, ranks = own.buffers[workspace.CHOICES :]
-    return own, Chosen(_unpacked(choices[0]), ranks, root_sums)
+    return own, FusedBestSplit(_unpacked(choices[0]), ranks, root_sums)
 
 
 def find_leaves(columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:

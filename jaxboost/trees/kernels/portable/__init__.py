@@ -27,10 +27,10 @@ from jaxboost.trees.kernels.layout import (
     MAX_SCALE_EXPONENT,
     NODE,
     SLOT,
+    BestCandidate,
     CandidateSums,
     Capacity,
     Channels,
-    Choice,
     Kernels,
     Ordering,
     Plan,
@@ -73,6 +73,7 @@ class Portable:
     axes: tuple[str, ...] = ()
     n_shards: int = 1
     cost_follows_plan: bool = False
+    can_fuse_search: bool = False
 
     def _sum_of_shards(self, sums: Array) -> Array:
         return lax.psum(sums, self.axes) if self.axes else sums
@@ -169,7 +170,7 @@ class Portable:
             sides = sides_of(bins, both, workspace.units, workspace.ordering)
         return workspace._replace(nodes=nodes, histograms=histograms), sides
 
-    def best_candidates(self, *arguments: Any, **keywords: Any) -> Choice:
+    def best_candidates(self, *arguments: Any, **keywords: Any) -> BestCandidate:
         return candidates.best_candidates(*arguments, **keywords)
 
     def find_leaves(self, columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:

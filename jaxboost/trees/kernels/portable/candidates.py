@@ -16,8 +16,8 @@ from jaxboost.trees.kernels.layout import (
     CURVATURE_CHANNEL,
     L2,
     LEAST_CURVATURE,
+    BestCandidate,
     CandidateSums,
-    Choice,
     Ordering,
     Ranks,
 )
@@ -79,7 +79,7 @@ def best_candidates(
     sides: CandidateSums,
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
-) -> Choice:
+) -> BestCandidate:
     n_nodes, n_directions, _ = scores.shape
     scores = jnp.where(allowed[:, None, bins.cell_feature] & ~jnp.isnan(scores), scores, -jnp.inf)
     best = scores.max(axis=(1, 2))
@@ -92,4 +92,5 @@ def best_candidates(
     bin_ = jnp.where(direction == 1, 2 * MAX_BINS - 1 - step, step)
     missing_bin = direction * (bins.features[MISSING_CELL, feature] - start)
     sums = sides.sums[:, :, jnp.arange(n_nodes), direction, start + bin_]
-    return Choice(jnp.stack([feature, bin_, missing_bin], axis=1), best, jnp.moveaxis(sums, 2, 0))
+    test = jnp.stack([feature, bin_, missing_bin], axis=1)
+    return BestCandidate(test, test[:, :0], best, jnp.moveaxis(sums, 2, 0))
