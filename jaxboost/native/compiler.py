@@ -1,4 +1,7 @@
-"""How kernels are compiled and cached on disk."""
+"""Decorators that compile kernels with Numba, and cache them on disk.
+
+A `kernel` is called from Python and a `c_function` through its address. Both may call a `helper`.
+"""
 
 import functools
 import hashlib
@@ -8,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import numba
-from numba.core import event
+from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
 Word = Any  # a machine integer, which Python sees now as an `int` and now as a NumPy scalar
@@ -21,7 +24,7 @@ _KERNEL_PACKAGES = ("native", "data", "trees")
 
 
 def kernel_sources() -> list[Path]:
-    """Every file whose functions, constants or layouts can be compiled into a kernel."""
+    """List every file whose functions, constants or layouts can be compiled into a kernel."""
     root = Path(__file__).parent.parent
     return [file for name in _KERNEL_PACKAGES for file in sorted((root / name).rglob("*.py"))]
 
@@ -33,20 +36,39 @@ def _digest_of_kernel_sources() -> str:
     return digest.hexdigest()[:10]
 
 
-_DIGEST = _digest_of_kernel_sources()
+KERNEL_DIGEST = _digest_of_kernel_sources()  # changes whenever any kernel might
 
 
-def _cached(compiler: Callable[..., Any], function: Callable[..., Any]) -> Any:
+class _AnnouncingCompiler(Compiler):
+    """Numba's compiler, which explains the wait the first time that a kernel is not in the cache.
+
+    Only this package's kernels use it, whereas a listener would see all that the process compiles.
+    """
+
+    has_announced = False
+    outlook = "later runs reuse them"
+
+    def define_pipelines(self) -> object:
+        if not _AnnouncingCompiler.has_announced:
+            _AnnouncingCompiler.has_announced = True
+            print(f"jaxboost: compiling CPU kernels; {self.outlook}", file=sys.stderr)
+        return super().define_pipelines()
+
+
+def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
     """Apply a Numba decorator, with a cache on disk if there is a folder to keep it in."""
     # Numba notices edits only to a function's own file, not to the files that it calls into.
-    function.__qualname__ += f"_{_DIGEST}"
+    function.__qualname__ += f"_{KERNEL_DIGEST}"
+    options = _OPTIONS | {"pipeline_class": _AnnouncingCompiler}
     try:
-        return compiler(cache=True, **_OPTIONS)(function)
+        return decorator(cache=True, **options)(function)
     except RuntimeError as error:
         if "cannot cache" not in str(error):
             raise
-    _NOTICE.outlook = "no folder is writable, so set NUMBA_CACHE_DIR to keep them for later runs"
-    return compiler(cache=False, **_OPTIONS)(function)
+    _AnnouncingCompiler.outlook = (
+        "no folder is writable, so set NUMBA_CACHE_DIR to keep them for later runs"
+    )
+    return decorator(cache=False, **options)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
@@ -54,44 +76,24 @@ def kernel(function: Callable[..., Any]) -> Any:
     return _cached(functools.partial(numba.njit, nogil=True), function)
 
 
-def helper(function: Callable[..., Any], **options: Any) -> Any:
+def helper(function: Callable[..., Any], **options: bool) -> Any:
     """Compile a function that only kernels call, and which is cached as a part of them."""
-    options |= _OPTIONS | {"cache": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return numba.njit(**options)(function)
+    no_wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+    return numba.njit(cache=False, **options, **_OPTIONS, **no_wrappers)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
-    """A helper whose arguments must stay in registers."""
+    """Compile a helper into each of its callers, so that its arguments stay in registers."""
     return helper(function, forceinline=True)
 
 
 def share_with_kernels(*functions: Callable[..., Any]) -> None:
     """Let kernels call plain functions, which stay as they are for other callers."""
     for function in functions:
-        register_jitable(forceinline=True, error_model="numpy", _nrt=False)(function)
+        register_jitable(forceinline=True, **_OPTIONS)(function)
 
 
 def c_function(function: Callable[..., Any]) -> Any:
     """Compile, at once, a C function whose arguments and result are all 64-bit words."""
     signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
     return _cached(functools.partial(numba.cfunc, signature), function)
-
-
-class _CompilationNotice(event.Listener):
-    """Explains the wait the first time that a kernel is not found in the cache."""
-
-    shown = False
-    outlook = "later runs reuse them"
-
-    def on_start(self, started: Any) -> None:
-        module = started.data["dispatcher"].py_func.__module__ or ""
-        if module.startswith("jaxboost.") and not self.shown:
-            self.shown = True
-            print(f"jaxboost: compiling CPU kernels; {self.outlook}", file=sys.stderr)
-
-    def on_end(self, ended: Any) -> None:
-        pass
-
-
-_NOTICE = _CompilationNotice()
-event.register("numba:compile", _NOTICE)

@@ -59,11 +59,14 @@ def memory_limit() -> float:
         Path("/sys/fs/cgroup", name) for name in ("memory.max", "memory/memory.limit_in_bytes")
     )
     stated = [file.read_text().strip() for file in files if file.exists()]
-    return min([limit, *(int(own) for own in stated if own.isdigit())])
+    return min([limit, *(int(text) for text in stated if text.isdigit())])
 
 
 def require_memory(n_bytes: float, what: str) -> None:
-    """The system would grant the memory, and kill the process once it is used."""
+    """Raise a `MemoryError` if `what` cannot fit.
+
+    The system would grant the memory, and kill the process once it is used.
+    """
     if n_bytes > memory_limit():
         raise MemoryError(
             f"{what} needs at least {n_bytes / 1e9:,.1f} GB, but there are "
@@ -72,8 +75,8 @@ def require_memory(n_bytes: float, what: str) -> None:
 
 
 @functools.cache
-def _helpers(process: int) -> ThreadPoolExecutor:
-    """A forked child has none of its parent's threads, and so gets its own."""
+def _workers(process: int) -> ThreadPoolExecutor:
+    """The pool of threads for a process. A forked child has none of its parent's."""
     return ThreadPoolExecutor(max(available_cores() - 1, 1), "jaxboost")
 
 
@@ -84,25 +87,26 @@ def map_on_cores(
     threads = min(core_count(), len(items), work // _LEAST_SHARED_WORK)
     if threads < 2:
         return [function(item) for item in items]
-    turns, found = iter(range(len(items))), {}
+    turns = iter(range(len(items)))
+    results = {}
 
     def take_turns() -> None:
         try:
             for index in turns:
-                found[index] = function(items[index])
+                results[index] = function(items[index])
         finally:
             list(turns)  # after an error or Ctrl-C, the others stop too
 
-    helpers = [_helpers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
+    futures = [_workers(os.getpid()).submit(take_turns) for _ in range(threads - 1)]
     take_turns()
-    for own in helpers:
-        if not own.cancel():  # a helper that is busy with another caller's items is not awaited
-            own.result()
-    return [found[index] for index in range(len(items))]
+    for future in futures:
+        if not future.cancel():  # a worker that is busy with another caller's items is not awaited
+            future.result()
+    return [results[index] for index in range(len(items))]
 
 
 def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An array that starts on a cache line, which lets JAX use it on a CPU without a copy."""
+    """Make zeros that start on a cache line, which JAX can use on a CPU without a copy."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     start = -memory.__array_interface__["data"][0] % _ALIGNMENT
@@ -110,7 +114,7 @@ def aligned_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
 
 
 def read_only(array: np.ndarray, dtype: DTypeLike) -> np.ndarray:
-    """A contiguous, read-only view or copy, so that Numba compiles one version of a kernel."""
+    """Give a contiguous, read-only view or copy, so that a kernel is compiled only once."""
     with np.errstate(over="ignore"):
         view = np.require(array, dtype, ["C", "A"]).view()
     view.flags.writeable = False

@@ -1,10 +1,13 @@
 """Running the parts of a job on all cores, from inside an FFI handler.
 
-The handler posts the job on a board, and it and its helpers claim parts from an atomic counter.
-It waits only for parts that were claimed, so it never depends on a helper turning up. Helpers are
+A *job* is a C function, `task(frame, job, part)`, to be called once for each of some parts. The
+handler posts it in the *job slot*, and it and the workers claim parts from an atomic counter. It
+waits only for parts that were claimed, so it never depends on a worker turning up. Workers are
 borrowed from XLA's thread pool, and linger briefly, since waking a thread takes longer than most
-jobs. There is one board: a fit that finds another using it does the parts itself.
+jobs. The process has one job slot: a fit that finds another using it does the parts itself.
 """
+
+from __future__ import annotations
 
 import contextlib
 import numbers
@@ -12,7 +15,7 @@ import os
 import platform
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from llvmlite import ir
@@ -24,28 +27,38 @@ from jaxboost.native.compiler import helper
 from jaxboost.native.host import aligned_zeros, available_cores, core_count, using_cores
 from jaxboost.native.simd import instruction
 
+if TYPE_CHECKING:
+    from numba.core.base import BaseContext
+    from numba.core.typing import Signature
+
 MAX_THREADS = 64
 MOST_SERIAL_VALUES = 1 << 15  # XLA is told to pass over so few on one thread
 
-# Words of the board. Those that are written by different threads lie on different cache lines.
-_TAKEN, _THREADS = 0, 1
-_UNCLAIMED, _TASK, _FRAME, _JOB, _DISMISSED = 16, 17, 18, 19, 20
-_FINISHED = 32
-_HELPERS = 48
+# Words of the job slot. Those that are written by different threads lie on different cache lines.
+_TAKEN = 0  # 1 while a job is posted
+_THREADS = 1  # the most that a job may use
+_UNCLAIMED = 16  # a range of parts: its start in the low half, its end in the high half
+_TASK = 17
+_FRAME = 18
+_JOB = 19
+_DISMISSED = 20  # 1 if idle workers are to leave at once
+_FINISHED = 32  # how many parts are done
+_WORKERS = 48  # how many have been asked for, and have not left
+_SLOT_WORDS = 64
 
-_BACK = 1 << 32  # _UNCLAIMED is a range of parts: its start in the low half, its end in the high
+_HIGH_HALF = 1 << 32
 _LINGER_SPINS = 4096  # about 100 microseconds
 
 
 def thread_count() -> int:
-    """The threads that kernels make room for. It ignores limits, as programs outlive those."""
+    """How many threads kernels make room for. It ignores limits, as programs outlive those."""
     return min(available_cores(), MAX_THREADS)
 
 
-# A helper may turn up long after its job is over, so the board lives as long as the process.
-_memory = aligned_zeros((64,), np.int64)
+# A worker may turn up long after its job is over, so the slot lives as long as the process.
+_memory = aligned_zeros((_SLOT_WORDS,), np.int64)
 _memory[_THREADS] = min(core_count(), MAX_THREADS)
-_board = ffi.symbol("board", _memory.ctypes.data)
+_job_slot = ffi.symbol("job_slot", _memory.ctypes.data)
 
 _limits: list[int] = []  # one for each caller that is inside `_asking_for_at_most`
 _limits_lock = threading.Lock()
@@ -53,7 +66,7 @@ _limits_lock = threading.Lock()
 
 @contextlib.contextmanager
 def _asking_for_at_most(n_threads: int) -> Iterator[None]:
-    """Limit the threads of a job. Fits that run at once share the board, and so the least limit."""
+    """Limit the threads of a job. Fits that run at once all get the least limit."""
 
     def post() -> None:
         _memory[_THREADS] = min(min(_limits, default=core_count()), MAX_THREADS)
@@ -70,7 +83,7 @@ def _asking_for_at_most(n_threads: int) -> Iterator[None]:
 
 
 def shared_by(n_fits: int) -> contextlib.AbstractContextManager[None]:
-    """Meanwhile, a job asks for no more than its share of the cores. No result depends on it."""
+    """A context in which a job uses only its share of the cores. No result depends on it."""
     return _asking_for_at_most(max(core_count() // n_fits, 1))
 
 
@@ -91,22 +104,53 @@ def limit_threads(n_jobs: int | None) -> Iterator[None]:
 
 
 @instruction(lambda address, word: types.int64)
-def _read(context: Any, builder: Any, signature: Any, address: Any, word: Any) -> Any:
+def _read(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    address: ir.Value,
+    word: ir.Value,
+) -> ir.Value:
+    """Load a word atomically."""
     return builder.load_atomic(ffi.word_pointer(builder, address, word), "acquire", 8)
 
 
 @instruction(lambda address, word, value: types.void)
-def _write(context: Any, builder: Any, signature: Any, address: Any, word: Any, value: Any) -> None:
+def _write(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    address: ir.Value,
+    word: ir.Value,
+    value: ir.Value,
+) -> None:
+    """Store a word atomically."""
     builder.store_atomic(value, ffi.word_pointer(builder, address, word), "release", 8)
 
 
 @instruction(lambda address, word, value: types.int64)
-def _add(context: Any, builder: Any, signature: Any, address: Any, word: Any, value: Any) -> Any:
+def _add(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    address: ir.Value,
+    word: ir.Value,
+    value: ir.Value,
+) -> ir.Value:
+    """Add to a word atomically."""
     return builder.atomic_rmw("add", ffi.word_pointer(builder, address, word), value, "acq_rel")
 
 
 @instruction(lambda address, word, old, new: types.boolean)
-def _swap(context: Any, builder: Any, signature: Any, address: Any, word: Any, *values: Any) -> Any:
+def _compare_and_swap(
+    context: BaseContext,
+    builder: ir.IRBuilder,
+    signature: Signature,
+    address: ir.Value,
+    word: ir.Value,
+    *values: ir.Value,
+) -> ir.Value:
+    """Replace a word if it has the old value, and say whether it had."""
     outcome = builder.cmpxchg(
         ffi.word_pointer(builder, address, word), *values, "acq_rel", "acquire"
     )
@@ -114,12 +158,14 @@ def _swap(context: Any, builder: Any, signature: Any, address: Any, word: Any, *
 
 
 @instruction(lambda spins: types.void)
-def _relax(context: Any, builder: Any, signature: Any, spins: Any) -> None:
-    """One turn of a busy wait. Some turns offer the core to whichever thread is being awaited."""
+def _relax(
+    context: BaseContext, builder: ir.IRBuilder, signature: Signature, spins: ir.Value
+) -> None:
+    """Pause for one turn of a busy wait. Some turns offer the core to another thread."""
 
-    def call(name: str, result: Any) -> None:
-        kind = ir.FunctionType(result, [])
-        builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [])
+    def call(name: str, result: ir.Type) -> None:
+        function_type = ir.FunctionType(result, [])
+        builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), [])
 
     if platform.machine().lower() in ("x86_64", "amd64"):
         call("llvm.x86.sse2.pause", ir.VoidType())
@@ -132,89 +178,97 @@ def _relax(context: Any, builder: Any, signature: Any, spins: Any) -> None:
 @helper
 def offer(address: int, count: int) -> None:
     """Put so many items up for `claim`, in one word."""
-    _write(address, 0, count * _BACK)
+    _write(address, 0, count * _HIGH_HALF)
 
 
 @helper
 def claim(address: int, from_back: bool) -> int:
-    """An item, or -1. Opposite ends keep each thread on the data in its own cache."""
+    """Take an item that was offered; -1 if none is left.
+
+    Threads that take from opposite ends each stay on the data in their own cache.
+    """
     while True:
         unclaimed = _read(address, 0)
-        start, end = unclaimed % _BACK, unclaimed // _BACK
+        start = unclaimed % _HIGH_HALF
+        end = unclaimed // _HIGH_HALF
         if start == end:
             return -1
-        if _swap(address, 0, unclaimed, unclaimed - _BACK if from_back else unclaimed + 1):
+        remaining = unclaimed - _HIGH_HALF if from_back else unclaimed + 1
+        if _compare_and_swap(address, 0, unclaimed, remaining):
             return end - 1 if from_back else start
 
 
 @helper
 def _work(from_back: bool) -> int:
-    """Do parts until none is left."""
-    board, done = _board(), 0
+    """Do parts until none is left, and give their number."""
+    slot = _job_slot()
+    n_done = 0
     while True:
-        part = claim(board + 8 * _UNCLAIMED, from_back)
+        part = claim(slot + 8 * _UNCLAIMED, from_back)
         if part < 0:
-            return done
+            return n_done
         # The job is read only after the claim, which keeps its owner from replacing it.
-        posted = ffi.words(board, 64)
-        if from_back and done == 0:
+        posted = ffi.words(slot, _SLOT_WORDS)
+        if from_back and n_done == 0:
             ffi.prefetch_buffers(posted[_FRAME])
         ffi.call(posted[_TASK], posted[_FRAME], posted[_JOB], part)
-        _add(board, _FINISHED, 1)
-        done += 1
+        _add(slot, _FINISHED, 1)
+        n_done += 1
 
 
 @ffi.task
-def _help(unused: int) -> int:
+def _worker(unused: int) -> int:
+    """Do the parts of any job that is posted, until there has been none for a while."""
     spins = 0
-    while spins < _LINGER_SPINS and _read(_board(), _DISMISSED) == 0:
+    while spins < _LINGER_SPINS and _read(_job_slot(), _DISMISSED) == 0:
         spins = 0 if _work(np.bool_(True)) else spins + 1
         _relax(spins)
-    _add(_board(), _HELPERS, -1)
+    _add(_job_slot(), _WORKERS, -1)
     return 0
 
 
 @ffi.task
-def _share(task: int, frame: int, job: int, parts: int) -> int:
-    board = _board()
-    if parts == 1 or not _swap(board, _TAKEN, 0, 1):
+def _run_job(task: int, frame: int, job: int, parts: int) -> int:
+    """Post a job, work on it and wait for it; or do it all, if the slot is taken."""
+    slot = _job_slot()
+    if parts == 1 or not _compare_and_swap(slot, _TAKEN, 0, 1):
         for part in range(parts):
             ffi.call(task, frame, job, part)
         return 0
-    posted = ffi.words(board, 64)
+    posted = ffi.words(slot, _SLOT_WORDS)
     posted[_TASK], posted[_FRAME], posted[_JOB] = task, frame, job
-    _write(board, _FINISHED, 0)
-    _write(board, _DISMISSED, 0)
-    offer(board + 8 * _UNCLAIMED, parts)
-    for _ in range(min(parts, posted[_THREADS]) - 1 - _read(board, _HELPERS)):
-        if ffi.schedule(frame, _help()):
-            _add(board, _HELPERS, 1)
+    _write(slot, _FINISHED, 0)
+    _write(slot, _DISMISSED, 0)
+    offer(slot + 8 * _UNCLAIMED, parts)
+    for _ in range(min(parts, posted[_THREADS]) - 1 - _read(slot, _WORKERS)):
+        if ffi.schedule(frame, _worker()):
+            _add(slot, _WORKERS, 1)
     _work(np.bool_(False))
     spins = 0
-    while _read(board, _FINISHED) < parts:
+    while _read(slot, _FINISHED) < parts:
         spins += 1
         _relax(spins)
-    _write(board, _TAKEN, 0)
+    _write(slot, _TAKEN, 0)
     return 0
 
 
 @helper
 def run(task: int, frame: int, job: int, parts: int) -> None:
     """Call `task(frame, job, part)` for each part, and return when all are done."""
-    ffi.call(_share(), task, frame, job, parts)
+    ffi.call(_run_job(), task, frame, job, parts)
 
 
 @helper
 def at_hand() -> int:
     """How many threads a job could have now."""
-    return 1 if _read(_board(), _TAKEN) else _read(_board(), _THREADS)
+    return 1 if _read(_job_slot(), _TAKEN) else _read(_job_slot(), _THREADS)
 
 
 @helper
 def dismiss(n_values: int) -> None:
-    """Hand the helpers back to XLA, if it is about to need them for a pass over so many values."""
+    """Hand the workers back to XLA, if it is about to need them for a pass over so many values."""
     if n_values > MOST_SERIAL_VALUES:
-        _write(_board(), _DISMISSED, 1)
+        _write(_job_slot(), _DISMISSED, 1)
 
 
 @helper

@@ -5,7 +5,6 @@ A choice is a row of float32, which holds the numbers of features and bins exact
 
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 
 from jaxboost.data.bins import CELL_MULTIPLE, END_CELL, FIRST_CELL, GROUP_SIZE, MISSING_CELL
@@ -21,7 +20,7 @@ LANES = 16
 
 _NARROW = 16  # cells a feature
 
-simd.define_where(jnp.where)
+simd.define_where(formulas.where)
 share_with_kernels(formulas.clip, formulas.has_curvature, leaf_score, if_enough_rows)
 
 
