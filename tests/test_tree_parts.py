@@ -1,4 +1,4 @@
-"""Splitters and frontiers: the built-in ones agree, and oblivious trees can be built from outside."""
+"""Splitters and frontiers: the built-in ones agree, and outsiders can build oblivious trees."""
 
 import dataclasses
 import functools

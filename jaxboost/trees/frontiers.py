@@ -53,7 +53,7 @@ def make_plan(
 ) -> Plan:
     """Plan the marked splits, or the first `capacity.tile` of them, keeping every histogram.
 
-    That takes a slot for each possible leaf, so `capacity.slots` must be above `capacity.nodes / 2`.
+    That takes a slot for each possible leaf: `capacity.slots` must exceed `capacity.nodes / 2`.
     """
     capacity = task.capacity
     if capacity.slots <= capacity.nodes // 2:

@@ -1,16 +1,21 @@
 """The CPU kernels: Numba functions that XLA calls from inside `jit`.
 
-Importing this compiles them, or loads them from Numba's cache. `layout.Kernels` describes them.
+This module is the JAX side, and satisfies `layout.HistogramKernels` and `layout.FusedKernels`,
+which say what each function does. Importing it compiles the kernels, or loads them from Numba's
+cache. A kernel allocates nothing, so its scratch memory is among its results.
+
+In the Numba code, `np.uint64(index)` spares the check for a negative index, and `np.int64(constant)`
+keeps Numba from compiling a helper again for that very value.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import ShapeDtypeStruct as Buffer
-from jaxtyping import Array, Bool, Complex64, Float32, Int32, Real
+from jax.typing import ArrayLike
+from jaxtyping import Array, Bool, Complex64, Float32, Int32, Real, UInt32
 
 from jaxboost.data.bins import GROUP_SIZE, MAX_BINS, Bins, Columns
 from jaxboost.native.dispatch import in_place
@@ -20,12 +25,16 @@ from jaxboost.trees.kernels.cpu import (
     fixed_point,
     growth,
     histogram,
-    leaves,
+    routing,
     weighing,
-    workspace,
 )
-from jaxboost.trees.kernels.cpu.choosing import SCORE, SUMS
+from jaxboost.trees.kernels.cpu.scoring import SCORE, SUMS
 from jaxboost.trees.kernels.cpu.scratch import zero_when_ready
+from jaxboost.trees.kernels.cpu.workspace import (
+    DENSE_CELLS_AT_ONCE,
+    NODES_PER_THREAD,
+    ORIGIN_MULTIPLE,
+)
 from jaxboost.trees.kernels.layout import (
     BestCandidate,
     CandidateSums,
@@ -34,6 +43,7 @@ from jaxboost.trees.kernels.layout import (
     FusedBestSplit,
     Ordering,
     Plan,
+    Ranks,
     SplitTable,
 )
 from jaxboost.trees.penalties import Penalties
@@ -45,122 +55,167 @@ cost_follows_plan = True
 can_fuse_search = True
 
 _CELLS_PER_TILE = 2048
-_CELLS_TO_CHOOSE = 1 << 17
-_WIDEST_TILE = 8
-_NOTHING = np.zeros((0, 0), bool)
-_MOST_CELLS_TOGETHER = 1 << 21
+_CELLS_PER_FUSED_TILE = 1 << 17
+_WIDEST_TILE = 4
+_WIDEST_FUSED_TILE = 8
+_MOST_ENTRIES_TOGETHER = 1 << 21
 _MOST_ROWS_TOGETHER = 1 << 22
 _MAX_COPIED_NODES = 1024
 _ROWS_PER_WEIGHED_PART = 1 << 15
 _MOST_WEIGHED_PARTS = 64
 
+# These stand for arguments that only a fused search reads.
+_NO_PENALTIES = np.zeros(0, np.float32)
+_NO_FEATURES = np.zeros((0, 0), bool)
+
+
+class _Buffers(NamedTuple):
+    """The results of the kernels that grow a tree, as the `workspace` module describes them."""
+
+    scales: Float32[Array, "2 lanes"]
+    rows: UInt32[Array, " rows_and_spare"]
+    spare_rows: UInt32[Array, " rows"]
+    spans: Int32[Array, "nodes 2"]
+    counters: UInt32[Array, "threads planes words 2"]
+    prefixes: UInt32[Array, "slots channels cells 2"]
+    best: Float32[Array, "threads batch columns"]
+    root_sums: Float32[Array, " channels"]
+    # Unless the search is fused, these two are taken out between calls.
+    candidate_sums: Float32[Array, "sides channels nodes directions cells"] | None
+    ranks: Ranks | None
+
 
 class Workspace(NamedTuple):
+    """The working memory for one tree."""
+
     pairs: Complex64[Array, "planes rows"]
     ordering: Ordering
-    penalties: Float32[Array, " penalties"]  # none unless the kernels are to choose
-    buffers: Sequence[Array]  # the results that the `workspace` module lists
-
-
-def _int64(*shape: int) -> Buffer:
-    return Buffer((*shape, 2), jnp.uint32)
-
-
-def interleave(channels: Channels) -> Complex64[Array, "planes rows"]:
-    # As a complex number, a pair is computed in one vectorised pass; `stack` would take two.
-    first, second = jnp.split(jnp.pad(channels, ((0, len(channels) % 2), (0, 0))), 2)
-    return jax.lax.complex(first, second)
-
-
-def _scales(pairs: Complex64[Array, "planes rows"]) -> Buffer:
-    return Buffer((2, 2 * len(pairs)), jnp.float32)
+    penalties: Float32[Array | np.ndarray, " penalties"]  # empty unless the search is fused
+    buffers: _Buffers
 
 
 def tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
     # One node's histogram at a time stays in cache; only tiny ones are worth batching.
-    return max(1, min(_CELLS_PER_TILE // bins.n_cells, 4))
+    return max(1, min(_CELLS_PER_TILE // bins.n_cells, _WIDEST_TILE))
+
+
+def fused_tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
+    # Unused rows of a plan cost little here, so it is as wide as leaves the histograms in cache.
+    widest_level = 1 << max(max_depth - 2, 0)
+    return max(1, min(_CELLS_PER_FUSED_TILE // bins.n_cells, _WIDEST_FUSED_TILE, widest_level))
 
 
 def grows_together(bins: Bins, n_trees: int) -> bool:
     # One small tree cannot keep the cores busy, but several can, and XLA's overhead is paid once.
     return (
-        bins.n_entries <= _MOST_CELLS_TOGETHER
+        bins.n_entries <= _MOST_ENTRIES_TOGETHER
         and n_trees * (bins.n_rows + 8 * bins.n_cells) <= _MOST_ROWS_TOGETHER
     )
 
 
-def fused_tile_size(bins: Bins, n_channels: int, max_depth: int) -> int:
-    # Unused rows of a plan then cost little, so it is as wide as leaves the histograms in cache.
-    return max(1, min(_CELLS_TO_CHOOSE // bins.n_cells, _WIDEST_TILE, 1 << max(max_depth - 2, 0)))
+def interleave(channels: Channels) -> Complex64[Array, "planes rows"]:
+    """Pair each channel of the first half with one of the second, row by row."""
+    # As a complex number, a pair is computed in one vectorised pass; `stack` would take two.
+    first, second = jnp.split(jnp.pad(channels, ((0, len(channels) % 2), (0, 0))), 2)
+    return jax.lax.complex(first, second)
 
 
-def _arguments(bins: Bins, own: Workspace, request: Array, allowed: Any) -> tuple[Array, ...]:
-    scoring = (bins.is_candidate, own.penalties, allowed)
-    return (own.pairs, bins.features, request, own.ordering, *scoring, *bins.by_row, *bins.columns)
+def _int64_buffer(*shape: int) -> Buffer:
+    """Room for 64-bit numbers, which JAX cannot hold unless x64 is on."""
+    return Buffer((*shape, 2), jnp.uint32)
 
 
-def _opened(
-    bins: Bins,
-    channels: Channels,
-    ordering: Ordering,
-    sampled: Array,
-    capacity: Capacity,
-    penalties: Any,
-) -> Workspace:
-    if capacity.tile > growth.MAX_TILE:
-        raise ValueError(f"the CPU kernels split at most {growth.MAX_TILE} nodes at once")
-    pairs, batch, chooses = interleave(channels), 2 * capacity.tile, len(penalties) > 0
-    work = bins.n_entries + 4 * bins.n_cells
-    threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
-    words = counting.COUNTER_PITCH * len(bins.columns.dense)
-    words += 2 * bins.n_cells + counting.TOTAL_WORDS if bins.is_sparse else 0
-    sides = (2, len(channels), batch, *bins.is_candidate.shape)
-    if chooses:
-        most = GROUP_SIZE * MAX_BINS if bins.is_sparse else workspace.DENSE_CELLS_AT_ONCE
-        sides = (
-            3,
-            len(channels),
-            workspace.NODES_PER_SEAT * threads,
-            sides[3],
-            most + 3 * workspace.ORIGIN_MULTIPLE,
-        )
-    results = (
-        _scales(pairs),
-        Buffer((len(sampled) + counting.PREFETCH_ROWS,), jnp.uint32),
-        Buffer(sampled.shape, jnp.uint32),
-        Buffer((capacity.nodes, 2), jnp.int32),
-        _int64(threads, len(pairs), words),
-        _int64(capacity.slots, len(channels), bins.n_cells),
-        _choices(threads, batch * chooses, n_channels=len(channels)),
-        Buffer((len(channels) * chooses,), jnp.float32),
-        Buffer(sides, jnp.float32),
-        Buffer((batch, bins.n_cells * bins.has_categories), jnp.uint8),
-    )
-    own = Workspace(pairs, ordering, penalties, ())
-    return own._replace(
-        buffers=tuple(growth.open_root(results, *_arguments(bins, own, sampled, _NOTHING)))
-    )
+def _scales_buffer(n_planes: int) -> Buffer:
+    return Buffer((2, 2 * n_planes), jnp.float32)
 
 
-def _split(bins: Bins, own: Workspace, plan: Plan, allowed: Any) -> Workspace:
-    fixed = _arguments(bins, own, plan, allowed)
-    return own._replace(buffers=in_place(growth.split_nodes, fixed, own.buffers))
-
-
-def _choices(*shape: int, n_channels: int) -> Buffer:
+def _best_buffer(*shape: int, n_channels: int) -> Buffer:
     return Buffer((*shape, SUMS + 2 * n_channels), jnp.float32)
 
 
-def _unpacked(choices: Float32[Array, "nodes columns"]) -> BestCandidate:
-    sums = choices[:, SUMS:].reshape(len(choices), 2, -1)
-    test = choices[:, :SCORE].astype(jnp.int32)
-    return BestCandidate(test, test[:, :0], choices[:, SCORE], sums)
+def _result_shapes(
+    bins: Bins, n_channels: int, capacity: Capacity, is_fused: bool
+) -> tuple[Buffer, ...]:
+    """The shapes of `_Buffers`."""
+    if capacity.tile > growth.MAX_TILE:
+        raise ValueError(f"the CPU kernels split at most {growth.MAX_TILE} nodes at once")
+    n_planes = (n_channels + 1) // 2
+    n_directions = len(bins.is_candidate)
+    batch = 2 * capacity.tile
+    work = bins.n_entries + 4 * bins.n_cells
+    n_threads = min(thread_count(), 1 + work // histogram.UPDATES_PER_PART)
+    n_words = counting.COUNTER_PITCH * len(bins.columns.dense)
+    if bins.is_sparse:
+        n_words += 2 * bins.n_cells + counting.TOTAL_WORDS
+    sums_shape = (2, n_channels, batch, n_directions, bins.n_cells)
+    if is_fused:
+        cells_at_once = GROUP_SIZE * MAX_BINS if bins.is_sparse else DENSE_CELLS_AT_ONCE
+        n_cells = cells_at_once + 3 * ORIGIN_MULTIPLE  # vectors overhang at both ends
+        sums_shape = (3, n_channels, NODES_PER_THREAD * n_threads, n_directions, n_cells)
+    shapes = {
+        "scales": _scales_buffer(n_planes),
+        "rows": Buffer((bins.n_rows + counting.PREFETCH_ROWS,), jnp.uint32),
+        "spare_rows": Buffer((bins.n_rows,), jnp.uint32),
+        "spans": Buffer((capacity.nodes, 2), jnp.int32),
+        "counters": _int64_buffer(n_threads, n_planes, n_words),
+        "prefixes": _int64_buffer(capacity.slots, n_channels, bins.n_cells),
+        "best": _best_buffer(n_threads, batch if is_fused else 0, n_channels=n_channels),
+        "root_sums": Buffer((n_channels if is_fused else 0,), jnp.float32),
+        "candidate_sums": Buffer(sums_shape, jnp.float32),
+        "ranks": Buffer((batch, bins.n_cells if bins.has_categories else 0), jnp.uint8),
+    }
+    return tuple(shapes[name] for name in _Buffers._fields)
 
 
-def _apart(own: Workspace) -> tuple[Workspace, CandidateSums]:
-    """A loop that carried the sides twice would copy them."""
-    return own._replace(buffers=own.buffers[: workspace.SIDES]), CandidateSums(
-        *own.buffers[workspace.SIDES :]
+def _arguments(
+    bins: Bins,
+    pairs: Array,
+    ordering: Ordering,
+    penalties: ArrayLike,
+    request: Array,
+    allowed: ArrayLike,
+) -> tuple[ArrayLike, ...]:
+    """The arguments of the kernels that grow a tree, in the order of the `workspace` module."""
+    for_fused_search = (bins.is_candidate, penalties, allowed)
+    return (pairs, bins.features, request, ordering, *for_fused_search, *bins.by_row, *bins.columns)
+
+
+def _open(
+    bins: Bins,
+    channels: Channels,
+    ordering: Ordering,
+    sampled: Bool[Array, " rows"],
+    capacity: Capacity,
+    penalties: Float32[Array | np.ndarray, " penalties"],
+) -> Workspace:
+    pairs = interleave(channels)
+    shapes = _result_shapes(bins, len(channels), capacity, is_fused=len(penalties) > 0)
+    arguments = _arguments(bins, pairs, ordering, penalties, sampled, _NO_FEATURES)
+    return Workspace(pairs, ordering, penalties, _Buffers(*growth.open_root(shapes, *arguments)))
+
+
+def _split(bins: Bins, workspace: Workspace, plan: Plan, allowed: ArrayLike) -> Workspace:
+    arguments = _arguments(
+        bins, workspace.pairs, workspace.ordering, workspace.penalties, plan, allowed
+    )
+    buffers = in_place(growth.split_nodes, arguments, jax.tree.leaves(workspace.buffers))
+    return workspace._replace(buffers=_Buffers(*buffers))
+
+
+def _take_candidates(workspace: Workspace) -> tuple[Workspace, CandidateSums]:
+    """Take the candidates' sums out of a workspace. A loop that held them twice would copy them."""
+    buffers = workspace.buffers
+    assert buffers.candidate_sums is not None and buffers.ranks is not None
+    candidates = CandidateSums(buffers.candidate_sums, buffers.ranks)
+    return workspace._replace(buffers=buffers._replace(candidate_sums=None, ranks=None)), candidates
+
+
+def _unpack_best(best: Float32[Array, "nodes columns"]) -> BestCandidate:
+    return BestCandidate(
+        test=best[:, :SCORE].astype(jnp.int32),
+        words=jnp.zeros((len(best), 0), jnp.int32),
+        score=best[:, SCORE],
+        child_sums=best[:, SUMS:].reshape(len(best), 2, -1),
     )
 
 
@@ -171,23 +226,25 @@ def open_root(
     sampled: Bool[Array, " rows"],
     capacity: Capacity,
 ) -> tuple[Workspace, CandidateSums]:
-    return _apart(_opened(bins, channels, ordering, sampled, capacity, np.zeros(0, np.float32)))
+    return _take_candidates(_open(bins, channels, ordering, sampled, capacity, _NO_PENALTIES))
 
 
 def split_nodes(
-    bins: Bins, own: Workspace, sides: CandidateSums, plan: Plan
+    bins: Bins, workspace: Workspace, candidates: CandidateSums, plan: Plan
 ) -> tuple[Workspace, CandidateSums]:
-    return _apart(_split(bins, own._replace(buffers=(*own.buffers, *sides)), plan, _NOTHING))
+    buffers = workspace.buffers._replace(candidate_sums=candidates.sums, ranks=candidates.ranks)
+    return _take_candidates(_split(bins, workspace._replace(buffers=buffers), plan, _NO_FEATURES))
 
 
 def best_candidates(
     bins: Bins,
-    sides: CandidateSums,
+    candidates: CandidateSums,
     scores: Float32[Array, "nodes directions cells"],
     allowed: Bool[Array, "nodes features"],
 ) -> BestCandidate:
-    choices = _choices(len(scores), n_channels=sides.sums.shape[1])
-    return _unpacked(growth.best_candidates(choices, bins.features, sides.sums, scores, allowed))
+    shape = _best_buffer(len(scores), n_channels=candidates.sums.shape[1])
+    best = growth.best_candidates(shape, bins.features, candidates.sums, scores, allowed)
+    return _unpack_best(best)
 
 
 def open_fused_root(
@@ -198,21 +255,22 @@ def open_fused_root(
     capacity: Capacity,
     penalties: Penalties,
 ) -> Workspace:
-    """For one output. The root is searched by a first plan that has LEFT -1 and HEAP_INDEX 0."""
-    return _opened(bins, channels, ordering, sampled, capacity, jnp.concatenate(penalties))
+    return _open(bins, channels, ordering, sampled, capacity, jnp.concatenate(penalties))
 
 
 def split_and_search(
-    bins: Bins, own: Workspace, plan: Plan, allowed: Bool[Array, "nodes features"]
+    bins: Bins, workspace: Workspace, plan: Plan, allowed: Bool[Array, "nodes features"]
 ) -> tuple[Workspace, FusedBestSplit]:
-    """`split_nodes` and `best_candidates` by `leaf_score`, with no sides written to memory."""
-    own = _split(bins, own, plan, allowed)
-    choices, root_sums, _, ranks = own.buffers[workspace.CHOICES :]
-    return own, FusedBestSplit(_unpacked(choices[0]), ranks, root_sums)
+    workspace = _split(bins, workspace, plan, allowed)
+    buffers = workspace.buffers
+    assert buffers.ranks is not None
+    return workspace, FusedBestSplit(
+        _unpack_best(buffers.best[0]), buffers.ranks, buffers.root_sums
+    )
 
 
 def find_leaves(columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:
-    return leaves.find_leaves(Buffer((columns.n_rows,), jnp.int32), splits, *columns)
+    return routing.find_leaves(Buffer((columns.n_rows,), jnp.int32), splits, *columns)
 
 
 def weigh_nodes(
@@ -220,14 +278,14 @@ def weigh_nodes(
 ) -> Float32[Array, " nodes"]:
     # Weights are summed in float64, so the parts depend on the rows and not on the threads.
     n_nodes = len(splits)
-    parts = len(leaves) // max(_ROWS_PER_WEIGHED_PART, 16 * n_nodes)
-    parts = max(1, min(parts, _MOST_WEIGHED_PARTS))
-    results = (Buffer((n_nodes,), jnp.float32), _int64(parts, n_nodes, weighing.COPIES))
-    if weight.dtype == jnp.uint8:
-        weights, flags = jnp.zeros(0, jnp.float32), weight
-    else:
-        weights, flags = weight.astype(jnp.float32), jnp.zeros(0, jnp.uint8)
-    return weighing.weigh_nodes(results, splits, leaves, weights, flags)[0]
+    n_parts = len(leaves) // max(_ROWS_PER_WEIGHED_PART, 16 * n_nodes)
+    n_parts = max(1, min(n_parts, _MOST_WEIGHED_PARTS))
+    shapes = (Buffer((n_nodes,), jnp.float32), _int64_buffer(n_parts, n_nodes, weighing.COPIES))
+    are_flags = weight.dtype == jnp.uint8
+    weights = jnp.zeros(0, jnp.float32) if are_flags else weight.astype(jnp.float32)
+    flags = weight if are_flags else jnp.zeros(0, jnp.uint8)
+    node_weights, _ = weighing.weigh_nodes(shapes, splits, leaves, weights, flags)
+    return node_weights
 
 
 def sum_by_leaf(
@@ -235,12 +293,15 @@ def sum_by_leaf(
 ) -> Float32[Array, "2 channels nodes"]:
     if leaves is None:
         channels = jnp.pad(channels, ((0, 0), (0, -channels.shape[1] % fixed_point.ROW_MULTIPLE)))
+        leaves = jnp.zeros(0, jnp.int32)
     pairs = interleave(channels)
-    parts = max(1, min(thread_count(), pairs.shape[1] // max(fixed_point.ROWS_PER_PART, n_nodes)))
-    results = (
-        _scales(pairs),
+    n_planes, n_rows = pairs.shape
+    n_parts = max(1, min(thread_count(), n_rows // max(fixed_point.ROWS_PER_PART, n_nodes)))
+    n_copies = fixed_point.COPIES if n_nodes <= _MAX_COPIED_NODES else 1
+    shapes = (
+        _scales_buffer(n_planes),
         Buffer((2, len(channels), n_nodes), jnp.float32),
-        _int64(parts, 4 if n_nodes <= _MAX_COPIED_NODES else 1, n_nodes, 2),
+        _int64_buffer(n_parts, n_copies, n_nodes, 2),
     )
-    leaves = jnp.zeros(0, jnp.int32) if leaves is None else leaves
-    return fixed_point.sum_by_leaf(results, pairs, leaves)[1]
+    _, sums, _ = fixed_point.sum_by_leaf(shapes, pairs, leaves)
+    return sums

@@ -1,16 +1,15 @@
-"""Adding rows to a thread's counters.
+"""Adding rows to a thread's counters: the inner loop of a histogram.
 
 A plane of counters has a pair of words for each value of each dense column. For a sparse matrix,
 a pair for each cell follows, into which the columns' are moved, and then a pair for all rows.
 """
-
-from typing import Any
 
 import numpy as np
 
 from jaxboost.data.bins import GROUP_SIZE, MAX_BINS
 from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import helper, inlined
+from jaxboost.native.simd import Vector
 from jaxboost.trees.kernels.cpu import workspace
 from jaxboost.trees.kernels.cpu.fixed_point import PAIRS, SCALES
 from jaxboost.trees.kernels.cpu.workspace import END, JOB_WORDS, ROW_PARTS, START
@@ -21,24 +20,25 @@ COUNTER_PITCH = 2 * MAX_BINS + 8
 TOTAL_WORDS = 8
 PREFETCH_ROWS = 32  # the row numbers end in this many spare entries; a wild prefetch is harmless
 
-_ENTRIES_AHEAD = 8  # rows
+_ROWS_AHEAD = 8  # how far ahead a sparse matrix's entries are prefetched
 _COLUMNS_PER_PASS = GROUP_SIZE  # so that the counters being updated stay in a core's own cache
 
 
 @inlined
 def word_of_cell_zero(frame: int) -> int:
+    """Where a sparse matrix's cells start in a plane of counters."""
     return COUNTER_PITCH * ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
 
 
 @helper
 def _count_run(
-    counters: np.ndarray, bins: np.ndarray, at: int, first: int, length: int, value: Any
+    counters: np.ndarray, bins: np.ndarray, row_start: int, first: int, length: int, value: Vector
 ) -> None:
-    """Inlined with a constant length, this costs four instructions a column."""
+    """Add one row's value to its bins in some columns, at four instructions a column."""
     for offset in range(length):
         column = np.uint64(first + offset)
-        place = COUNTER_PITCH * np.int64(column) + 2 * np.int64(bins[np.uint64(at) + column])
-        simd.store(counters, place, simd.load(counters, place, 2) + value)
+        word = COUNTER_PITCH * np.int64(column) + 2 * np.int64(bins[np.uint64(row_start) + column])
+        simd.store(counters, word, simd.load(counters, word, 2) + value)
 
 
 @helper
@@ -47,10 +47,12 @@ def count(frame: int, counters: np.ndarray, start: int, end: int, first: int, st
     pairs = ffi.argument(frame, PAIRS, np.float32, 2, 2)
     by_row = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2)
     rows = ffi.result(frame, workspace.ROWS, np.uint32, 1)
-    width, bins_from_first = stop - first, by_row.reshape(-1)[first:]
+    width = stop - first
+    bins = by_row.reshape(-1)[first:]
     for plane in range(pairs.shape[0]):
         scale = simd.load(ffi.result(frame, SCALES, np.float32, 2), (0, 2 * plane), 2)
-        values, own = pairs[plane], counters[plane][COUNTER_PITCH * first :]
+        values = pairs[plane]
+        words = counters[plane][COUNTER_PITCH * first :]
         for place in range(start, end):
             ahead = rows[np.uint64(place + PREFETCH_ROWS)]
             simd.prefetch(values, (ahead, 0))
@@ -58,21 +60,23 @@ def count(frame: int, counters: np.ndarray, start: int, end: int, first: int, st
             simd.prefetch(by_row, (ahead, stop - 1))
             row = rows[np.uint64(place)]
             value = simd.cast(simd.load(values, (row, 0), 2) * scale, np.int64)
-            at = np.int64(row) * by_row.shape[1]
+            row_start = np.int64(row) * by_row.shape[1]
+            # Runs of constant lengths are unrolled.
             for run in range(_COLUMNS_PER_PASS // 8):
                 if width < 8 * run + 8:
                     break
-                _count_run(own, bins_from_first, at, np.int64(8 * run), 8, value)
+                _count_run(words, bins, row_start, np.int64(8 * run), 8, value)
             if width & 4:
-                _count_run(own, bins_from_first, at, width & ~7, 4, value)
+                _count_run(words, bins, row_start, width & ~7, 4, value)
             if width & 2:
-                _count_run(own, bins_from_first, at, width & ~3, 2, value)
+                _count_run(words, bins, row_start, width & ~3, 2, value)
             if width & 1:
-                _count_run(own, bins_from_first, at, width & ~1, 1, value)
+                _count_run(words, bins, row_start, width & ~1, 1, value)
 
 
 @helper
-def passes(n_columns: int) -> int:
+def pass_count(n_columns: int) -> int:
+    """How many passes over the rows so many columns take."""
     return (n_columns + _COLUMNS_PER_PASS - 1) // _COLUMNS_PER_PASS
 
 
@@ -85,11 +89,12 @@ def _count_cells(frame: int, plane: int, counters: np.ndarray, start: int, end: 
     slot_cells = ffi.argument(frame, workspace.SLOT_CELLS, np.int32, 2)
     starts = ffi.argument(frame, workspace.ROW_STARTS, np.uint32, 1)
     listed = ffi.argument(frame, workspace.ROW_CELLS, np.uint32, 1)
-    cells, total = counters[COUNTER_PITCH * len(slot_cells) :], simd.splat(0, 2)
+    cells = counters[COUNTER_PITCH * len(slot_cells) :]
+    total = simd.splat(0, 2)
     for place in range(start, end):
-        if place + _ENTRIES_AHEAD < end:
-            simd.prefetch(starts, rows[np.uint64(place + 2 * _ENTRIES_AHEAD)])
-            ahead = starts[rows[np.uint64(place + _ENTRIES_AHEAD)]]
+        if place + _ROWS_AHEAD < end:
+            simd.prefetch(starts, rows[np.uint64(place + 2 * _ROWS_AHEAD)])
+            ahead = starts[rows[np.uint64(place + _ROWS_AHEAD)]]
             simd.prefetch(listed, ahead)
             simd.prefetch(listed, ahead + 16)
         row = np.uint64(rows[np.uint64(place)])
@@ -101,21 +106,25 @@ def _count_cells(frame: int, plane: int, counters: np.ndarray, start: int, end: 
     simd.store(cells, cells.size - TOTAL_WORDS, total)
     for column in range(len(slot_cells)):
         for slot in range(MAX_BINS):
-            at = COUNTER_PITCH * column + 2 * slot
+            word = COUNTER_PITCH * column + 2 * slot
             if slot_cells[column, slot] >= 0:
-                simd.store(cells, 2 * slot_cells[column, slot], simd.load(counters, at, 2))
-            simd.store(counters, at, simd.splat(0, 2))
+                simd.store(cells, 2 * slot_cells[column, slot], simd.load(counters, word, 2))
+            simd.store(counters, word, simd.splat(0, 2))
 
 
 @ffi.task
-def count_part(frame: int, job: int, part: int) -> int:
-    posted = ffi.words(job, JOB_WORDS)
-    start, end = thread_pool.share_of(posted[END] - posted[START], part, posted[ROW_PARTS])
-    start, end = posted[START] + start, posted[START] + end
-    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[workspace.seat_of(posted, part)]
+def count_part(frame: int, job_address: int, part: int) -> int:
+    """Count one share of a job's rows, in all features."""
+    job = ffi.words(job_address, JOB_WORDS)
+    start, end = thread_pool.share_of(job[END] - job[START], part, job[ROW_PARTS])
+    start += job[START]
+    end += job[START]
+    thread = workspace.thread_index_of(job, part)
+    counters = ffi.result(frame, workspace.COUNTERS, np.int64, 3)[thread]
     n_columns = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
-    for index in range(passes(n_columns)):
-        first, stop = thread_pool.share_of(n_columns, index, passes(n_columns))
+    n_passes = pass_count(n_columns)
+    for index in range(n_passes):
+        first, stop = thread_pool.share_of(n_columns, index, n_passes)
         count(frame, counters, start, end, first, stop)
     if workspace.is_sparse(frame):
         for plane in range(len(counters)):

@@ -9,7 +9,7 @@ from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.layout import LEFT
 
 # Of the two arguments that hold the rows' weights, one is empty. Flags are bytes of 1 or 0.
-_ROUTES, _LEAVES, _WEIGHTS, _FLAGS = range(4)
+_SPLITS, _LEAVES, _WEIGHTS, _FLAGS = range(4)
 _NODE_WEIGHTS, _PARTIAL_SUMS = range(2)
 
 # Neighbouring rows add to different copies, or a run of rows in one leaf would wait on each other.
@@ -18,6 +18,7 @@ COPIES = 4
 
 @helper
 def _add_rows(leaves: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None:
+    """Set `sums` to the weight in each leaf, spread over its copies."""
     for node in range(sums.shape[0]):
         for copy in range(COPIES):
             sums[node, copy] = 0
@@ -29,11 +30,13 @@ def _add_rows(leaves: np.ndarray, weights: np.ndarray, sums: np.ndarray) -> None
 
 
 @ffi.task
-def _weigh_part(frame: int, parts: int, part: int) -> int:
+def _weigh_part(frame: int, n_parts: int, part: int) -> int:
+    """Weigh one share of the rows by leaf: flags as integers, and weights as float64."""
     leaves = ffi.argument(frame, _LEAVES, np.uint32, 1)
     flags = ffi.argument(frame, _FLAGS, np.uint8, 1)
-    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, parts)
-    start, end = first * BLOCK, stop * BLOCK
+    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, n_parts)
+    start = first * BLOCK
+    end = stop * BLOCK
     if flags.size:
         counts = ffi.result(frame, _PARTIAL_SUMS, np.int64, 3)[part]
         _add_rows(leaves[start:end], flags[start:end], counts)
@@ -46,17 +49,19 @@ def _weigh_part(frame: int, parts: int, part: int) -> int:
 
 @xla_kernel
 def weigh_nodes(frame: int) -> int:
-    splits = ffi.argument(frame, _ROUTES, np.int32, 2)
+    """Weigh the leaves, and then each split as the sum of its children."""
+    splits = ffi.argument(frame, _SPLITS, np.int32, 2)
     are_counts = ffi.argument(frame, _FLAGS, np.uint8, 1).size > 0
     counts = ffi.result(frame, _PARTIAL_SUMS, np.int64, 3)
     sums = ffi.result(frame, _PARTIAL_SUMS, np.float64, 3)
     node_weights = ffi.result(frame, _NODE_WEIGHTS, np.float32, 1)
-    parts = len(sums)
-    thread_pool.run(_weigh_part(), frame, parts, parts)
+    n_parts = len(sums)
+    thread_pool.run(_weigh_part(), frame, n_parts, n_parts)
     # Children have greater numbers than their parents.
     for node in range(node_weights.size - 1, -1, -1):
-        left, total = splits[node, LEFT], 0.0
-        for part in range(parts):
+        left = splits[node, LEFT]
+        total = 0.0
+        for part in range(n_parts):
             for copy in range(COPIES):
                 total += counts[part, node, copy] if are_counts else sums[part, node, copy]
         node_weights[node] = node_weights[left] + node_weights[left + 1] if left else total

@@ -11,7 +11,7 @@ from jaxboost.data.presorted import MISSING_RANK, RANK, ROW
 from jaxboost.native import ffi, simd, thread_pool
 from jaxboost.native.compiler import Word, helper, inlined
 from jaxboost.native.dispatch import xla_kernel
-from jaxboost.trees.kernels.cpu.choosing import highest
+from jaxboost.trees.kernels.cpu.scoring import highest
 from jaxboost.trees.kernels.layout import BIN, FEATURE, IS_BLURRED, MISSING_BIN, THRESHOLD
 
 _PAIRS, _SCALES, _ENTRIES, _LATEST, _TOTALS, _ALLOWED = range(6)
