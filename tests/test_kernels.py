@@ -34,12 +34,12 @@ def test_sums_are_exact_beside_a_huge_value(implementation, seed, exponent):
     values = (rng.normal(size=(3, 20_480)) * 10.0**exponent).astype(np.float32)
     leaves = rng.integers(1, 7, 20_480).astype(np.int32)
     values[0, 0], leaves[0] = 1e9 * 10.0**exponent, 0
-    found = np.asarray(sums.sum_by_leaf(implementation, values, leaves, 7))
+    computed = np.asarray(sums.sum_by_leaf(implementation, values, leaves, 7))
     exact = [[math.fsum(channel[leaves == leaf]) for leaf in range(7)] for channel in values]
-    np.testing.assert_allclose(found, exact, rtol=1e-7, atol=1e-6 * 10.0**exponent)
+    np.testing.assert_allclose(computed, exact, rtol=1e-7, atol=1e-6 * 10.0**exponent)
     order = rng.permutation(20_480)
     np.testing.assert_array_equal(
-        found, sums.sum_by_leaf(implementation, values[:, order], leaves[order], 7)
+        computed, sums.sum_by_leaf(implementation, values[:, order], leaves[order], 7)
     )
 
 
@@ -47,22 +47,22 @@ def test_sums_are_exact_beside_a_huge_value(implementation, seed, exponent):
 @pytest.mark.parametrize("dtype", [np.uint8, np.float32])
 def test_nodes_are_weighed_by_their_rows(implementation, dtype):
     rng = np.random.default_rng(0)
-    routes = np.zeros((8, 5), np.int32)
-    routes[[0, 2], LEFT] = 1, 3
+    splits = np.zeros((8, 5), np.int32)
+    splits[[0, 2], LEFT] = 1, 3
     leaves = rng.choice(np.int32([1, 3, 4]), 200 * 512)
     weight = rng.uniform(0, 2, len(leaves)).astype(dtype)
     below = [[1, 3, 4], [1], [3, 4], [3], [4], [], [], []]
     expected = [math.fsum(weight[np.isin(leaves, nodes)]) for nodes in below]
-    found = implementation.weigh_nodes(jnp.asarray(routes), leaves, weight)
-    np.testing.assert_allclose(found, expected, rtol=2e-7)
+    computed = implementation.weigh_nodes(jnp.asarray(splits), leaves, weight)
+    np.testing.assert_allclose(computed, expected, rtol=2e-7)
 
 
 @BOTH
 def test_float64_sums_keep_their_digits(implementation):
     values = np.random.default_rng(0).uniform(size=(1, 1001))
     with jax.enable_x64(True):
-        found = sums.sum_by_leaf(implementation, jnp.asarray(values), None, 1).item()
-    assert found == pytest.approx(math.fsum(values[0]), rel=1e-13)
+        computed = sums.sum_by_leaf(implementation, jnp.asarray(values), None, 1).item()
+    assert computed == pytest.approx(math.fsum(values[0]), rel=1e-13)
 
 
 @BOTH
@@ -101,7 +101,7 @@ def test_a_cpu_without_wide_vectors_bins_and_predicts_alike(tmp_path):
 
         X, y = regression(3000, missing=0.1)
         margins = [jb.load(f"{sys.argv[1]}/{depth}").predict(X) for depth in (2, 5, 9)]
-        np.savez(f"{sys.argv[1]}/found", *margins, jb.Dataset(X, y).bins.columns.dense)
+        np.savez(f"{sys.argv[1]}/margins", *margins, jb.Dataset(X, y).bins.columns.dense)
     """
     X, y = regression(3000, missing=0.1)
     data = jb.Dataset(X, y)
@@ -112,8 +112,8 @@ def test_a_cpu_without_wide_vectors_bins_and_predicts_alike(tmp_path):
         model.save(tmp_path / str(depth))
     run_python(code, tmp_path, NUMBA_CPU_NAME="generic")
     expected = [*(model.predict(X) for model in models.values()), data.bins.columns.dense]
-    with np.load(tmp_path / "found.npz") as found:
-        for ours, theirs in zip(expected, found.values(), strict=True):
+    with np.load(tmp_path / "margins.npz") as saved:
+        for ours, theirs in zip(expected, saved.values(), strict=True):
             np.testing.assert_array_equal(ours, theirs)
 
 
@@ -124,5 +124,5 @@ def test_two_sums_that_share_a_factor_are_compiled_correctly():
         ).sum(0)
 
     arguments = np.float32([2, 3]), *np.random.default_rng(0).random((2, 2, 4, 1, 1024), np.float32)
-    found = run_compiled(both, None, *arguments, size=1 << 16)
-    np.testing.assert_allclose(found, both(None, *arguments), rtol=1e-5)
+    computed = run_compiled(both, None, *arguments, size=1 << 16)
+    np.testing.assert_allclose(computed, both(None, *arguments), rtol=1e-5)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float, Int32, Int64, Real, UInt8
+from jaxtyping import Array, Bool, Float, Int32, Int64, Real, Shaped, UInt8
 
 from jaxboost.data.cuts import MAX_BINS, Cuts
 from jaxboost.trees.kernels.layout import (
@@ -24,6 +24,8 @@ SET_BYTES = MAX_BINS // 8
 
 
 class _Arrays(NamedTuple):
+    """The fields of `Forest`. They are apart since a `NamedTuple` cannot define `__new__`."""
+
     sizes: Int32[np.ndarray, " trees"]
     left: Int32[np.ndarray, " nodes"]
     feature: Int32[np.ndarray, " nodes"]
@@ -59,6 +61,7 @@ class Forest(_Arrays):
 
     @property
     def is_categorical(self) -> Bool[np.ndarray, " nodes"]:
+        """Whether each node splits on a set of categories."""
         return np.asarray(self.categories.any(axis=1))
 
     @property
@@ -68,17 +71,23 @@ class Forest(_Arrays):
 
     @property
     def starts(self) -> Int64[np.ndarray, " trees_and_end"]:
+        """Where each tree's nodes start, and where the last one's end."""
         return np.concatenate([[0], np.cumsum(self.sizes, dtype=np.int64)])
 
+    def _of_nodes(self, sizes: np.ndarray, nodes: slice | np.ndarray) -> "Forest":
+        """Make trees of the given sizes from some of the nodes."""
+        by_node = {name: array[nodes] for name, array in self._asdict().items() if name != "sizes"}
+        return Forest(sizes=sizes, **by_node)
+
     def trees(self, first: int, stop: int) -> "Forest":
+        """Trees first..stop, as views."""
         starts = self.starts
-        return Forest(
-            self.sizes[first:stop], *(field[starts[first] : starts[stop]] for field in self[1:])
-        )
+        return self._of_nodes(self.sizes[first:stop], slice(starts[first], starts[stop]))
 
     def each_tree(self) -> Iterator["Forest"]:
+        """Each tree in turn, as a forest of one."""
         for index, (start, end) in enumerate(itertools.pairwise(self.starts)):
-            yield Forest(self.sizes[index : index + 1], *(own[start:end] for own in self[1:]))
+            yield self._of_nodes(self.sizes[index : index + 1], slice(start, end))
 
     def levels(self) -> Iterator[tuple[Int64[np.ndarray, " splits"], Int64[np.ndarray, " splits"]]]:
         """For each depth, the places of all splits and of their left children."""
@@ -89,75 +98,135 @@ class Forest(_Arrays):
             nodes = np.concatenate([left[splits], left[splits] + 1])
 
     def with_one_output_per_tree(self) -> "Forest":
-        """A tree that outputs share is repeated for each."""
-        width, sizes = self.value.shape[1], np.repeat(self.sizes, self.value.shape[1])
+        """Repeat each tree that outputs share, once for each output."""
+        width = self.value.shape[1]
         if width == 1:
             return self
-        copies = np.repeat(np.arange(len(sizes)), sizes)
-        old = (
-            np.arange(len(copies))
-            - (np.cumsum(sizes) - sizes)[copies]
-            + self.starts[copies // width]
-        )
-        repeated = Forest(sizes, *(own[old] for own in self._replace(value=self.gain)[1:]))
-        return repeated._replace(value=self.value[old, copies % width, None])
+        sizes = np.repeat(self.sizes, width)
+        copy = np.repeat(np.arange(len(sizes)), sizes)  # the new tree that each new node is in
+        number_in_tree = np.arange(len(copy)) - (np.cumsum(sizes) - sizes)[copy]
+        old_nodes = self.starts[copy // width] + number_in_tree
+        # Copying every output's value for every copy would take width² memory.
+        repeated = self._replace(value=self.value[:, :0])._of_nodes(sizes, old_nodes)
+        return repeated._replace(value=self.value[old_nodes, copy % width, None])
 
 
 def members_of(categories: UInt8[np.ndarray, "*nodes 32"]) -> Bool[np.ndarray, "*nodes 256"]:
+    """Unpack sets of categories into a flag for each bit."""
     return np.unpackbits(categories, axis=-1, bitorder="little").view(bool)
 
 
 def packed_sets(members: Bool[np.ndarray, "nodes 256"]) -> UInt8[np.ndarray, "nodes 32"]:
+    """Undo `members_of`."""
     return np.packbits(members, axis=1, bitorder="little")
 
 
 def empty_forest(cuts: Cuts, value_dtype: np.dtype, width: int) -> Forest:
-    indices, sums, flags = (np.zeros(0, dtype) for dtype in (np.int32, np.float32, bool))
+    """A forest of no trees, to which trees grown on these cuts can be added."""
     return Forest(
-        *(indices, indices, indices, cuts.values[:0].copy(), flags),
-        *(np.zeros((0, width), value_dtype), sums, sums, flags),
-        np.zeros((0, SET_BYTES * cuts.is_categorical.any()), np.uint8),
-        sums,
+        sizes=np.zeros(0, np.int32),
+        left=np.zeros(0, np.int32),
+        feature=np.zeros(0, np.int32),
+        threshold=np.zeros(0, cuts.values.dtype),
+        missing_left=np.zeros(0, bool),
+        value=np.zeros((0, width), value_dtype),
+        gain=np.zeros(0, np.float32),
+        cover=np.zeros(0, np.float32),
+        is_blurred=np.zeros(0, bool),
+        categories=np.zeros((0, SET_BYTES * cuts.is_categorical.any()), np.uint8),
+        row_weight=np.zeros(0, np.float32),
     )
 
 
-def _categories(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> np.ndarray:
-    categories = np.zeros((len(routes), SET_BYTES * cuts.is_categorical.any()), np.uint8)
-    nodes = np.flatnonzero(routes[:, BIN] < 0)
+def concatenate(forests: Sequence[Forest]) -> Forest:
+    """Put forests end to end."""
+    return Forest(*map(np.concatenate, zip(*forests, strict=True)))
+
+
+class _Tests(NamedTuple):
+    """What each node asks of a row of the user's table, as in `Forest`."""
+
+    feature: np.ndarray
+    threshold: np.ndarray
+    is_blurred: np.ndarray
+    categories: np.ndarray
+
+
+def _category_sets(splits: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> np.ndarray:
+    """Give the sets of categorical splits. Codes past a feature's last bin go as that bin does."""
+    categories = np.zeros((len(splits), SET_BYTES * cuts.is_categorical.any()), np.uint8)
+    nodes = np.flatnonzero(splits[:, BIN] < 0)
     if len(nodes):
-        members = members_of(routes[nodes, -SET_WORDS:].astype("<i4").view(np.uint8))
-        last_bins = cuts.counts[routes[nodes, FEATURE], None]
+        members = members_of(splits[nodes, -SET_WORDS:].astype("<i4").view(np.uint8))
+        last_bins = cuts.counts[splits[nodes, FEATURE], None]
         members |= (np.arange(MAX_BINS) > last_bins) & np.take_along_axis(members, last_bins, 1)
         categories[nodes] = packed_sets(members)
     return categories
 
 
-def _tests(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> tuple[np.ndarray, ...]:
-    """Each node's column, threshold, blur and categories."""
-    feature, bin_ = routes[:, FEATURE], np.maximum(routes[:, BIN], 0)
+def _binned_tests(splits: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> _Tests:
+    """Turn splits on bins into tests of values."""
+    feature = splits[:, FEATURE]
+    bin_ = np.maximum(splits[:, BIN], 0)
     cut = cuts.starts[feature] + bin_
-    threshold, only_missing_go_right = (
-        cuts.values[cut],
-        (routes[:, LEFT] > 0) & (bin_ >= cuts.counts[feature]),
-    )
+    threshold = cuts.values[cut]
+    only_missing_go_right = (splits[:, LEFT] > 0) & (bin_ >= cuts.counts[feature])
     if only_missing_go_right.any():
         threshold[only_missing_go_right] = np.nan
-    return cuts.sources[feature], threshold, cuts.is_blurred[cut], _categories(routes, cuts)
-
-
-def _exact_tests(routes: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> tuple[np.ndarray, ...]:
-    threshold = routes[:, THRESHOLD:].copy().view(np.float64)[:, 0]
-    threshold = threshold.astype(np.result_type(cuts.values, np.float32))
-    return (
-        routes[:, FEATURE],
-        threshold,
-        routes[:, IS_BLURRED] > 0,
-        np.zeros((len(routes), 0), np.uint8),
+    return _Tests(
+        feature=cuts.sources[feature],
+        threshold=threshold,
+        is_blurred=cuts.is_blurred[cut],
+        categories=_category_sets(splits, cuts),
     )
 
 
-def concatenate(forests: Sequence[Forest]) -> Forest:
-    return Forest(*map(np.concatenate, zip(*forests, strict=True)))
+def _exact_tests(splits: Int32[np.ndarray, "nodes columns"], cuts: Cuts) -> _Tests:
+    """Read the tests out of the splits of an exact search."""
+    threshold = splits[:, THRESHOLD:].copy().view(np.float64)[:, 0]
+    return _Tests(
+        feature=splits[:, FEATURE],
+        threshold=threshold.astype(np.result_type(cuts.values, np.float32)),
+        is_blurred=splits[:, IS_BLURRED] > 0,
+        categories=np.zeros((len(splits), 0), np.uint8),
+    )
+
+
+class _Numbering(NamedTuple):
+    """The nodes that trees use, end to end and level by level."""
+
+    sizes: Int64[np.ndarray, " trees"]
+    tree: Int64[np.ndarray, " nodes"]
+    old_node: Int64[np.ndarray, " nodes"]  # its number while the tree grew
+    left: Int32[np.ndarray, " nodes"]  # the new number of its left child, or 0
+
+
+def _number_by_level(splits: Int32[np.ndarray, "trees nodes columns"]) -> _Numbering:
+    """List each tree's root, then the children of each of its splits in order of heap index."""
+    owner, parent = np.nonzero(splits[..., LEFT])
+    order = np.argsort(owner.astype(np.int64) << 32 | splits[owner, parent, HEAP_INDEX])
+    owner = owner[order]
+    parent = parent[order]
+    n_splits = np.bincount(owner, minlength=len(splits))
+    sizes = 2 * n_splits + 1
+    tree = np.repeat(np.arange(len(splits)), sizes)
+
+    # Before a split's children come those of all earlier splits, and the roots so far.
+    split_number = np.arange(len(owner))
+    left_place = 2 * split_number + owner + 1
+    old_node = np.zeros(sizes.sum(), np.int64)
+    old_node[left_place] = splits[owner, parent, LEFT]
+    old_node[left_place + 1] = old_node[left_place] + 1
+
+    splits_in_earlier_trees = np.cumsum(n_splits) - n_splits
+    left = np.zeros(len(old_node), np.int32)
+    left[splits[tree, old_node, LEFT] > 0] = 2 * (split_number - splits_in_earlier_trees[owner]) + 1
+    return _Numbering(sizes, tree, old_node, left)
+
+
+def _by_tree(by_round: Shaped[Array | np.ndarray, "rounds trees *rest"]) -> np.ndarray:
+    """Merge the axes of rounds and of a round's trees."""
+    return np.asarray(by_round).reshape(-1, *by_round.shape[2:])
 
 
 def pack(
@@ -168,42 +237,25 @@ def pack(
     is_exact: bool,
 ) -> Forest:
     """Pack rounds of grown trees. The numbering does not depend on the order of growth."""
-    splits, gains, covers, row_weights = (
-        np.asarray(by_round).reshape(-1, *by_round.shape[2:])
-        for by_round in (trees.splits, trees.gains, covers, trees.row_weights)
-    )
-    values = values.reshape(len(covers), values.shape[1] // trees.gains.shape[1], values.shape[2])
-    owner, parent = np.nonzero(splits[..., LEFT])
-    order = np.argsort(owner.astype(np.int64) << 32 | splits[owner, parent, HEAP_INDEX])
-    owner, parent = owner[order], parent[order]
-    n_splits = np.bincount(owner, minlength=len(splits))
-    splits_before = np.cumsum(n_splits) - n_splits
-    sizes = 2 * n_splits + 1
-
-    # Each tree is its root, then the pair of children of each split in order of position.
-    first_child = 2 * np.arange(len(owner)) + owner + 1
-    old = np.zeros(sizes.sum(), np.int64)
-    old[first_child] = splits[owner, parent, LEFT]
-    old[first_child + 1] = old[first_child] + 1
-    tree = np.repeat(np.arange(len(splits)), sizes)
-    routes = splits[tree, old]
-    is_split = routes[:, LEFT] > 0
-    left = np.zeros(len(old), np.int32)
-    left[is_split] = 2 * (np.arange(len(owner)) - splits_before[owner]) + 1
-
-    feature, threshold, is_blurred, categories = (_exact_tests if is_exact else _tests)(
-        routes, cuts
-    )
+    n_rounds, trees_per_round, _ = trees.gains.shape
+    width = values.shape[1] // trees_per_round
+    values = values.reshape(n_rounds * trees_per_round, width, values.shape[2])
+    tables = _by_tree(trees.splits)
+    numbering = _number_by_level(tables)
+    nodes = (numbering.tree, numbering.old_node)
+    splits = tables[nodes]
+    is_split = splits[:, LEFT] > 0
+    tests = _exact_tests(splits, cuts) if is_exact else _binned_tests(splits, cuts)
     return Forest(
-        sizes.astype(np.int32),
-        left,
-        np.where(is_split, feature, 0),
-        np.where(is_split, threshold, 0),
-        routes[:, MISSING_BIN] > 0,
-        values[tree, :, old],
-        gains[tree, old],
-        covers[tree, old],
-        is_split & is_blurred,
-        categories,
-        row_weights[tree, old],
+        sizes=numbering.sizes.astype(np.int32),
+        left=numbering.left,
+        feature=np.where(is_split, tests.feature, 0),
+        threshold=np.where(is_split, tests.threshold, 0),
+        missing_left=splits[:, MISSING_BIN] > 0,
+        value=values[numbering.tree, :, numbering.old_node],
+        gain=_by_tree(trees.gains)[nodes],
+        cover=_by_tree(covers)[nodes],
+        is_blurred=is_split & tests.is_blurred,
+        categories=tests.categories,
+        row_weight=_by_tree(trees.row_weights)[nodes],
     )

@@ -13,11 +13,13 @@ _MAX_UNROLLED = 4
 
 
 def diagonal(matrices: Matrices) -> Vectors:
+    """Each matrix's diagonal."""
     index = jnp.arange(len(matrices))
     return matrices[index, index]
 
 
 def with_diagonal(matrices: Matrices, replacement: Vectors) -> Matrices:
+    """Replace each matrix's diagonal."""
     is_diagonal = jnp.eye(len(matrices), dtype=bool).reshape(
         matrices.shape[:2] + (1,) * (matrices.ndim - 2)
     )
@@ -25,25 +27,23 @@ def with_diagonal(matrices: Matrices, replacement: Vectors) -> Matrices:
 
 
 def solve(matrices: Matrices, vectors: Vectors) -> tuple[Vectors, Bool[Array, "*systems"]]:
-    """Solutions by Gauss-Jordan elimination, and whether each matrix is positive semi-definite.
+    """Solve by Gauss-Jordan elimination, and say whether each matrix is positive semi-definite.
 
     An unknown that the earlier ones make redundant is 0.
     """
-    size, noise = len(vectors), _SINGULAR * jnp.abs(diagonal(matrices))
+    size = len(vectors)
+    noise = _SINGULAR * jnp.abs(diagonal(matrices))
     index = jnp.arange(size).reshape(-1, *(1,) * vectors.ndim)
 
     def eliminate(k: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         table, definite = state
         pivot = table[k, k]
         row = table[k] * (1 / jnp.where(pivot > noise[k], pivot, jnp.inf))[None]
-        return jnp.where(index == k, row[None], table - table[:, k, None] * row[None]), definite & (
-            pivot >= -noise[k]
-        )
+        table = jnp.where(index == k, row[None], table - table[:, k, None] * row[None])
+        return table, definite & (pivot >= -noise[k])
 
-    start = (
-        jnp.concatenate([matrices, vectors[:, None]], axis=1),
-        jnp.ones(vectors.shape[1:], bool),
-    )
+    augmented = jnp.concatenate([matrices, vectors[:, None]], axis=1)
+    start = (augmented, jnp.ones(vectors.shape[1:], bool))
     table, definite = lax.fori_loop(0, size, eliminate, start, unroll=size <= _MAX_UNROLLED)
     return table[:, -1], definite
 
@@ -61,12 +61,18 @@ def least_norm_solve(
 
 
 @least_norm_solve.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    # Eigenvectors have no derivative where eigenvalues tie, as they do at every unused node.
-    solution = least_norm_solve(*primals)
-    unit = jnp.broadcast_to(
-        jnp.eye(len(solution), dtype=solution.dtype)[..., None], primals[0].shape
-    )
-    inverse = jax.vmap(least_norm_solve, (None, 0))(primals[0], unit)
-    residual = tangents[1] - (tangents[0] * solution[None]).sum(axis=1)
+def _least_norm_solve_jvp(
+    primals: tuple[Array, Array], tangents: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """Differentiate A·x = b as dx = A⁺(db - dA·x).
+
+    Eigenvectors have no derivative where eigenvalues tie, as they do at every unused node.
+    """
+    matrices, vectors = primals
+    matrix_tangents, vector_tangents = tangents
+    solution = least_norm_solve(matrices, vectors)
+    identity = jnp.eye(len(solution), dtype=solution.dtype)
+    identities = jnp.broadcast_to(identity[..., None], matrices.shape)
+    inverse = jax.vmap(least_norm_solve, (None, 0))(matrices, identities)
+    residual = vector_tangents - (matrix_tangents * solution[None]).sum(axis=1)
     return solution, (inverse * residual[None]).sum(axis=1)

@@ -22,7 +22,7 @@ from jaxboost.trees.structure import Structure, of_children
 
 
 def _with_column(splits: SplitTable, column: int, values: Int32[Array, " nodes"]) -> SplitTable:
-    # Unlike a scatter, this fuses with its neighbours.
+    """Replace one column. Unlike a scatter, this fuses with its neighbours."""
     is_column = jnp.arange(splits.shape[1]) == column
     return jnp.where(is_column[None], values[:, None], splits)
 
@@ -36,9 +36,11 @@ def with_unseen_to_larger_child(tree: Structure, bins: Bins | Presorted) -> Stru
     is_unseen = (splits[:, LEFT] > 0) & (missing_bin > 0)
     is_categorical = splits[:, BIN] < 0
 
-    chosen = jnp.where(goes_left, missing_bin, 0)
-    chosen = jnp.where(is_unseen & ~is_categorical, chosen, splits[:, MISSING_BIN])
-    splits = _with_column(splits, MISSING_BIN, chosen)
+    left_missing_bin = jnp.where(goes_left, missing_bin, 0)
+    left_missing_bin = jnp.where(
+        is_unseen & ~is_categorical, left_missing_bin, splits[:, MISSING_BIN]
+    )
+    splits = _with_column(splits, MISSING_BIN, left_missing_bin)
     if bins.has_categories:
         column = splits.shape[1] - SET_WORDS + missing_bin // 32
         bit = jnp.where(is_unseen & is_categorical, jnp.int32(1) << missing_bin % 32, 0)
@@ -53,7 +55,8 @@ def find_leaves(
     """The leaf that each row reaches, whether or not its columns have been widened."""
     if not isinstance(columns, WidenedColumns):
         return kernels.find_leaves(columns, splits)
-    feature, last_left = splits[:, FEATURE], splits[:, BIN]
+    feature = splits[:, FEATURE]
+    last_left = splits[:, BIN]
     extra_feature = columns.extra_features[feature]
     has_moved = (extra_feature > 0) & (last_left == LAST_CUT)
     # Missing values follow the 255 bins that a full feature keeps, or the 2 of its extra one.

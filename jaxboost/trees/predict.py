@@ -5,7 +5,7 @@ Rows are binned a batch at a time against the thresholds in use, so that trees c
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int32, Int64
@@ -22,15 +22,15 @@ from jaxboost.native.compiler import helper, kernel
 from jaxboost.native.host import aligned_zeros, core_count, map_on_cores, read_only
 from jaxboost.trees.forest import Forest, members_of, packed_sets
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, MISSING_BIN, SET_WORDS, SPLIT_COLUMNS
-from jaxboost.trees.kernels.traversal import leaf_of, route_block
+from jaxboost.trees.kernels.traversal import ColumnArrays, leaf_of, route_block
 
 _CELLS_PER_BATCH = 1 << 19
 _NODES_AT_ONCE = 1 << 13  # so many stay in cache while a batch passes through them
-_MOST_PICKED = 128
+_MOST_PICKED = 128  # the values of a tree with so few nodes are looked up in registers
 _PITCH_PADDING = 64  # keeps the features of a row from competing for one set of the cache
 
 # Takes a batch's columns as a tuple, where its rows start in the table, and how many there are.
-BatchWork = Callable[[tuple[np.ndarray, ...], int, int], None]
+BatchWork = Callable[[ColumnArrays, int, int], None]
 
 
 class BinnedForest(NamedTuple):
@@ -45,61 +45,76 @@ class BinnedForest(NamedTuple):
 
 
 def _bin_thresholds(
-    forest: Forest, nodes: np.ndarray, routes: np.ndarray, first: int
+    forest: Forest, nodes: np.ndarray, splits: np.ndarray, first: int
 ) -> list[Page]:
-    """The pages for some numeric splits on one column. Their routes are filled in."""
+    """Give the features for some numeric splits on one column, and fill in those splits.
+
+    The features are numbered from `first`. There are several if a byte cannot hold all the bins.
+    """
     distinct, places = np.unique(forest.threshold[nodes], return_inverse=True)
-    cuts, goes_left = distinct[~np.isnan(distinct)], forest.missing_left[nodes]
+    cuts = distinct[~np.isnan(distinct)]
+    goes_left = forest.missing_left[nodes]
     has_missing = bool(goes_left.any() or len(cuts) < len(distinct))
     blurred = np.bincount(places, forest.is_blurred[nodes])[: len(cuts)] > 0
     pages = list(paging.pages_of(Page(forest.feature[nodes[0]], cuts, blurred, has_missing)))
     size = paging.page_size(has_missing)
     page = np.minimum(places // size, len(pages) - 1)
-    routes[nodes, FEATURE], routes[nodes, BIN] = first + page, places - size * page
-    routes[nodes, MISSING_BIN] = goes_left * (np.minimum(len(cuts) - size * page, size) + 1)
+    splits[nodes, FEATURE] = first + page
+    splits[nodes, BIN] = places - size * page
+    splits[nodes, MISSING_BIN] = goes_left * (np.minimum(len(cuts) - size * page, size) + 1)
     return pages
 
 
-def _bin_sets(forest: Forest, nodes: np.ndarray, routes: np.ndarray, first: int) -> list[Page]:
-    """The same for categorical splits. A page ends where its codes stop mattering."""
+def _bin_sets(forest: Forest, nodes: np.ndarray, splits: np.ndarray, first: int) -> list[Page]:
+    """Do the same for categorical splits. A feature's bins end where its codes stop mattering."""
     pages: list[Page] = []
     for code in np.unique(forest.threshold[nodes]):
-        own = nodes[forest.threshold[nodes] == code]
-        members = members_of(forest.categories[own])
+        on_page = nodes[forest.threshold[nodes] == code]
+        members = members_of(forest.categories[on_page])
         n_categories = np.flatnonzero((members != members[:, -1:]).any(axis=0)).max(initial=0)
         members[:, n_categories + 2 :] = False
-        routes[own, FEATURE], routes[own, BIN] = first + len(pages), -1
-        routes[own, -SET_WORDS:] = packed_sets(members).view("<i4")
+        splits[on_page, FEATURE] = first + len(pages)
+        splits[on_page, BIN] = -1
+        splits[on_page, -SET_WORDS:] = packed_sets(members).view("<i4")
         pages.append(paging.category_page(forest.feature[nodes[0]], int(code), n_categories))
     return pages
 
 
 def bin_forest(forest: Forest) -> BinnedForest:
-    splits, is_categorical = np.flatnonzero(forest.left), forest.is_categorical
-    kinds = 2 * forest.feature[splits].astype(np.int64) + is_categorical[splits]
+    """Make the thresholds that a forest uses into cuts, and restate its splits as bins of those."""
+    # Group the nodes that split by their column, and by whether they are categorical.
+    inner_nodes = np.flatnonzero(forest.left)
+    is_categorical = forest.is_categorical
+    kinds = 2 * forest.feature[inner_nodes].astype(np.int64) + is_categorical[inner_nodes]
     order = np.argsort(kinds.astype(np.min_scalar_type(kinds.max(initial=0))), kind="stable")
     firsts = np.flatnonzero(np.diff(kinds[order], prepend=-1))
-    routes = np.zeros(
+    splits = np.zeros(
         (len(forest.left), SPLIT_COLUMNS + SET_WORDS * is_categorical.any()), np.int32
     )
-    routes[:, LEFT] = forest.left
+    splits[:, LEFT] = forest.left
     pages: list[Page] = []
-    for nodes in np.split(splits[order], firsts)[1:]:
+    for nodes in np.split(inner_nodes[order], firsts)[1:]:
         bin_nodes = _bin_sets if is_categorical[nodes[0]] else _bin_thresholds
-        pages += bin_nodes(forest, nodes, routes, len(pages))
+        pages += bin_nodes(forest, nodes, splits, len(pages))
     cuts = paging.pack_cuts(pages or [Page(0, np.zeros(0))], forest.threshold.dtype)
     first_pages = np.full(cuts.sources.max() + 1, -1, np.int32)
     sources, places = np.unique(cuts.sources, return_index=True)
     first_pages[sources] = places
     values = np.pad(forest.value.T, ((0, 0), (0, _MOST_PICKED))).copy("C")
     prepare = functools.cache(functools.partial(searchable, cuts))
-    return BinnedForest(cuts, prepare, first_pages, forest.starts, routes, values)
+    return BinnedForest(cuts, prepare, first_pages, forest.starts, splits, values)
+
+
+def _column_arrays(by_feature: np.ndarray) -> ColumnArrays:
+    return tuple(map(np.asarray, dense_columns(by_feature)))
 
 
 def _dense_batches(forest: BinnedForest, X: np.ndarray, work: BatchWork, starts: range) -> None:
-    cuts, step = forest.searchable(X.dtype), starts.step
+    """Bin the batches of a dense table that begin at `starts`, and do the work on each."""
+    cuts = forest.searchable(X.dtype)
+    step = starts.step
     by_feature = aligned_zeros((len(cuts.features), step + _PITCH_PADDING), np.uint8)
-    columns: Any = tuple(dense_columns(by_feature))
+    columns = _column_arrays(by_feature)
     for start in starts:
         batch = X[start : start + step]
         bin_into(batch, cuts, by_feature, 0)
@@ -107,13 +122,14 @@ def _dense_batches(forest: BinnedForest, X: np.ndarray, work: BatchWork, starts:
 
 
 @kernel
-def _fill_block(fill: Any, cuts: Cuts, by_feature: np.ndarray) -> None:
+def _fill_block(fill: float, cuts: Cuts, by_feature: np.ndarray) -> None:
+    """Fill a block with the bins of a sparse table's absent entries."""
     for feature in range(cuts.sources.size):
         by_feature[feature] = bin_of_value(fill, cuts, feature)
 
 
 @kernel
-def _enter(
+def _enter_rows(
     ends: np.ndarray,
     sources: np.ndarray,
     values: np.ndarray,
@@ -122,7 +138,7 @@ def _enter(
     by_feature: np.ndarray,
     is_undone: bool,
 ) -> None:
-    """Put some rows' entries in a block, or take them out. The last column has no row."""
+    """Put some rows' entries in a block, or take them out. Its last column is never a row's."""
     for row in range(ends.size - 1):
         for entry in range(ends[row] - ends[0], ends[row + 1] - ends[0]):
             source = sources[entry]
@@ -136,39 +152,39 @@ def _enter(
 
 
 def _sparse_batches(forest: BinnedForest, X: SparseTable, work: BatchWork, starts: range) -> None:
-    """One block holds the features in use, and only each batch's entries are written to it."""
-    cuts, matrix, n_rows = paging.cuts_for(X.dtype, forest.cuts), X.matrix, len(X)
+    """Do the same for a sparse table, writing only each batch's entries into one block."""
+    cuts = paging.cuts_for(X.dtype, forest.cuts)
+    matrix = X.matrix
+    n_rows = len(X)
     # Whole vectors are read, which past a few rows' end run on into the next features.
     pitch = min(n_rows, BLOCK) + (_PITCH_PADDING if n_rows >= BLOCK else 1)
     by_feature = aligned_zeros((len(cuts.sources) + BLOCK // pitch, pitch), np.uint8)
     _fill_block(cuts.values.dtype.type(X.fill), cuts, by_feature)
-    columns: Any = tuple(dense_columns(by_feature))
+    columns = _column_arrays(by_feature)
     for start in starts:
         ends = read_only(matrix.indptr[start : start + BLOCK + 1], np.int64)
-        own = slice(ends[0], ends[-1])
-        entries = (
-            read_only(matrix.indices[own], np.int32),
-            read_only(matrix.data[own], cuts.values.dtype),
-        )
-        _enter(ends, *entries, cuts, forest.first_pages, by_feature, False)
+        entries = slice(ends[0], ends[-1])
+        sources = read_only(matrix.indices[entries], np.int32)
+        values = read_only(matrix.data[entries], cuts.values.dtype)
+        _enter_rows(ends, sources, values, cuts, forest.first_pages, by_feature, False)
         work(columns, start, len(ends) - 1)
         if start != starts[-1]:
-            _enter(ends, *entries, cuts, forest.first_pages, by_feature, True)
+            _enter_rows(ends, sources, values, cuts, forest.first_pages, by_feature, True)
 
 
 def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: int) -> None:
     """Bin X a batch at a time and do some work on each, on all cores if that repays it."""
-    is_sparse, n_features, cores = (
-        isinstance(X, SparseTable),
-        len(forest.cuts.sources),
-        core_count(),
-    )
-    of_kind: Any = _sparse_batches if is_sparse else _dense_batches
-    run = functools.partial(of_kind, forest, X if is_sparse else np.asarray(X), work)
+    is_sparse = isinstance(X, SparseTable)
+    if isinstance(X, SparseTable):
+        run = functools.partial(_sparse_batches, forest, X, work)
+    else:
+        run = functools.partial(_dense_batches, forest, np.asarray(X), work)
     if len(X) <= BLOCK:
         return run(range(0, len(X), BLOCK))
-    most = 0 if is_sparse else _CELLS_PER_BATCH // max(X.shape[1], n_features)
-    step = BLOCK * max(1, min(most // BLOCK, -(-len(X) // (BLOCK * cores))))
+    n_features = len(forest.cuts.sources)
+    cores = core_count()
+    most_rows = 0 if is_sparse else _CELLS_PER_BATCH // max(X.shape[1], n_features)
+    step = BLOCK * max(1, min(most_rows // BLOCK, -(-len(X) // (BLOCK * cores))))
     batches = range(0, len(X), step)
     per_task = -(-len(batches) // (cores if is_sparse else 4 * cores))
     tasks = [batches[index : index + per_task] for index in range(0, len(batches), per_task)]
@@ -179,37 +195,41 @@ def in_batches(forest: BinnedForest, X: Matrix, work: BatchWork, cost_per_row: i
 def _add_values(
     sums: np.ndarray, values: np.ndarray, size: int, leaves: np.ndarray, count: int
 ) -> None:
-    picked = count // 16 * 16 if size <= _MOST_PICKED else 0
-    for row in range(0, picked, 16):
-        own = simd.load(leaves, row, 16)
-        found = (
-            simd.pick(values, 0, 32, own) if size <= 32 else simd.pick(values, 0, _MOST_PICKED, own)
-        )
-        simd.store(sums, row, simd.load(sums, row, 16) + found)
-    for last in range(np.uint64(picked), np.uint64(count)):
+    """Add `values[leaves]` to the first `count` sums. The tree has `size` nodes."""
+    n_picked = count // 16 * 16 if size <= _MOST_PICKED else 0
+    for row in range(0, n_picked, 16):
+        indices = simd.load(leaves, row, 16)
+        if size <= 32:
+            added = simd.pick(values, 0, 32, indices)
+        else:
+            added = simd.pick(values, 0, _MOST_PICKED, indices)
+        simd.store(sums, row, simd.load(sums, row, 16) + added)
+    for last in range(np.uint64(n_picked), np.uint64(count)):
         sums[last] += values[np.uint32(leaves[last])]
 
 
 @kernel
 def add_leaves(
     starts: np.ndarray,
-    routes: np.ndarray,
+    splits: np.ndarray,
     values: np.ndarray,
     first_tree: int,
     margins: np.ndarray,
-    columns: Any,
+    columns: ColumnArrays,
     offset: int,
     n_rows: int,
 ) -> None:
-    leaves, first = ffi.integers(ffi.stack_space(BLOCK), BLOCK), 0
+    """Add the values of the trees at `starts` to a batch's margins, which begin at `offset`."""
+    leaves = ffi.integers(ffi.stack_space(BLOCK), BLOCK)
     output = first_tree * len(values) % len(margins)
     if n_rows == 1:  # with nothing between them, the walks through many trees overlap
         for root in starts[:-1]:
-            leaf = np.uint64(root + leaf_of(columns, np.int64(0), routes[root:]))
+            leaf = np.uint64(root + leaf_of(columns, np.int64(0), splits[root:]))
             for index in range(len(values)):
                 margins[output, offset] += values[index, leaf]
                 output = output + 1 if output + 1 < len(margins) else 0
         return
+    first = 0
     while first < starts.size - 1:
         stop = first + 1
         while stop < starts.size - 1 and starts[stop + 1] - starts[first] <= _NODES_AT_ONCE:
@@ -217,8 +237,9 @@ def add_leaves(
         for start in range(0, n_rows, BLOCK):
             count = min(BLOCK, n_rows - start)
             for tree in range(first, stop):
-                root, end = starts[tree], starts[tree + 1]
-                route_block(columns, start, count, routes[root:end], leaves)
+                root = starts[tree]
+                end = starts[tree + 1]
+                route_block(columns, start, count, splits[root:end], leaves)
                 for index in range(values.shape[0]):
                     sums = margins[((first_tree + tree) * len(values) + index) % len(margins)]
                     _add_values(
@@ -239,24 +260,31 @@ def add_trees(
 @kernel
 def _note_leaves(
     starts: np.ndarray,
-    routes: np.ndarray,
-    found: np.ndarray,
-    columns: Any,
+    splits: np.ndarray,
+    leaves_by_tree: np.ndarray,
+    columns: ColumnArrays,
     offset: int,
     n_rows: int,
 ) -> None:
+    """Write the leaf of each row of a batch in each of the trees at `starts`."""
     leaves = ffi.integers(ffi.stack_space(BLOCK), BLOCK)
     for start in range(0, n_rows, BLOCK):
         count = min(BLOCK, n_rows - start)
         for tree in range(starts.size - 1):
-            route_block(columns, start, count, routes[starts[tree] : starts[tree + 1]], leaves)
-            own = found[tree][offset + start :]
+            route_block(columns, start, count, splits[starts[tree] : starts[tree + 1]], leaves)
+            target = leaves_by_tree[tree][offset + start :]
             for row in range(count):
-                own[row] = leaves[row]
+                target[row] = leaves[row]
 
 
 def find_leaves(forest: BinnedForest, X: Matrix, trees: range) -> Int32[np.ndarray, "trees rows"]:
-    found = np.empty((len(trees), len(X)), np.int32)
+    """The leaf that each row reaches in each of some trees."""
+    leaves_by_tree = np.empty((len(trees), len(X)), np.int32)
     starts = forest.starts[trees.start : trees.stop + 1]
-    in_batches(forest, X, functools.partial(_note_leaves, starts, forest.splits, found), len(trees))
-    return found
+    in_batches(
+        forest,
+        X,
+        functools.partial(_note_leaves, starts, forest.splits, leaves_by_tree),
+        len(trees),
+    )
+    return leaves_by_tree

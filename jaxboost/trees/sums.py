@@ -1,7 +1,6 @@
 """Sums over rows that do not depend on the order of addition, in float32 or float64."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,16 +23,24 @@ def sum_by_leaf(
     """
     if channels.dtype == jnp.float32:
         return kernels.sum_by_leaf(channels, leaves, n_nodes)[0]
+    # The kernels take and give float32, so each float64 passes as a rounded part and a remainder.
     rounded = lax.reduce_precision(channels, exponent_bits=8, mantissa_bits=23)
     parts = jnp.concatenate([rounded, channels - rounded]).astype(jnp.float32)
-    sums = kernels.sum_by_leaf(parts, leaves, n_nodes).astype(jnp.float64)
-    sums = sums[0] + sums[1]
+    rounded_sums, remainders = kernels.sum_by_leaf(parts, leaves, n_nodes).astype(jnp.float64)
+    sums = rounded_sums + remainders
     return sums[: len(channels)] + sums[len(channels) :]
 
 
 @sum_by_leaf.defjvp
-def _(kernels: Kernels, n_nodes: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
-    (channels, leaves), change = primals, tangents[0]
+def _sum_by_leaf_jvp(
+    kernels: Kernels,
+    n_nodes: int,
+    primals: tuple[Array, Array | None],
+    tangents: tuple[Array, Array | None],
+) -> tuple[Array, Array]:
+    """Sum the tangents in plain JAX, which can transpose that."""
+    channels, leaves = primals
+    change, _ = tangents
     if leaves is None:
         summed = change.sum(axis=1, keepdims=True)
     else:

@@ -4,8 +4,8 @@ This module is the JAX side, and satisfies `layout.HistogramKernels` and `layout
 which say what each function does. Importing it compiles the kernels, or loads them from Numba's
 cache. A kernel allocates nothing, so its scratch memory is among its results.
 
-In the Numba code, `np.uint64(index)` spares the check for a negative index, and `np.int64(constant)`
-keeps Numba from compiling a helper again for that very value.
+In the Numba code, `np.uint64(index)` spares the check for a negative index, and
+`np.int64(constant)` keeps Numba from compiling a helper again for that very value.
 """
 
 from typing import NamedTuple

@@ -38,8 +38,8 @@ ROOT_SUMS = 7  # if fused
 CANDIDATE_SUMS = 8  # by side, channel, node, direction and cell
 RANKS = 9
 
-# If the search is fused, CANDIDATE_SUMS is scratch memory. It has two nodes per thread and the cells
-# of a few features, and a third side for their scores.
+# If the search is fused, CANDIDATE_SUMS is scratch memory. It has two nodes per thread and the
+# cells of a few features, and a third side for their scores.
 SCORES = 2
 NODES_PER_THREAD = 6  # all but two are a gap, or one core would prefetch what another is writing
 DENSE_CELLS_AT_ONCE = 2 * MAX_BINS

@@ -161,7 +161,7 @@ def best_thresholds(
     n_parts = min(-(-thread_count() // 2), _MOST_PARTS, n_features)  # for each of the two nodes
     spans = workspace.buffers.child_spans
     n_entries = (spans[:, 1] - spans[:, 0]).max().astype(jnp.float32) * n_features
-    cursor_words = candidates.CURSOR_WORDS + 4 * len(workspace.pairs)
+    cursor_words = candidates.CURSOR_WORDS + candidates.WORDS_PER_PLANE * len(workspace.pairs)
     scan = _Scan(
         cursors=jnp.zeros((2, n_parts, cursor_words, 2), jnp.uint32),
         best=BestCandidate(

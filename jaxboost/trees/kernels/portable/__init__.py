@@ -1,11 +1,13 @@
-"""The kernels in JAX alone, for any device and for many. `layout.Kernels` says what each does.
+"""The kernels in JAX alone, for any device and for many.
+
+`layout.Kernels` and `layout.HistogramKernels` say what each does.
 
 Sums are int64 inside `jax.enable_x64` scopes, and cross their edges as pairs of uint32, so the
 caller's own precision is left as it is. Nothing is float64, which a TPU lacks.
 """
 
 import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,8 +38,12 @@ from jaxboost.trees.kernels.layout import (
     Plan,
     SplitTable,
 )
-from jaxboost.trees.kernels.portable import candidates
-from jaxboost.trees.kernels.portable.candidates import Histograms, prefixes_of, sides_of
+from jaxboost.trees.kernels.portable.candidates import (
+    Histograms,
+    best_candidates,
+    candidate_sums,
+    prefixes_of,
+)
 from jaxboost.trees.kernels.portable.formulations import FORMULATIONS, Values, add_at
 from jaxboost.trees.kernels.portable.routing import children
 
@@ -45,8 +51,10 @@ _LARGEST_TILE = 256
 
 
 class Workspace(NamedTuple):
-    values: UInt32[Array, "rows channels 2"]
-    units: Float32[Array, " channels"]
+    """The working memory for one tree."""
+
+    values: UInt32[Array, "rows channels 2"]  # in fixed point
+    units: Float32[Array, " channels"]  # what 1 stands for there
     ordering: Ordering
     nodes: Int32[Array, " rows"]  # the last node of `tile_of_node` for rows outside the sample
     tile_of_node: Int32[Array, " nodes"]  # -1 throughout, between calls
@@ -54,26 +62,33 @@ class Workspace(NamedTuple):
 
 
 def _narrow(wide: Int64[Array, "*shape"]) -> UInt32[Array, "*shape 2"]:
+    """Cut each int64 into two uint32, which can leave an `enable_x64` scope."""
     return jnp.stack([wide.astype(jnp.uint32), (wide >> 32).astype(jnp.uint32)], axis=-1)
 
 
 def _widen(narrow: UInt32[Array, "*shape 2"]) -> Int64[Array, "*shape"]:
+    """Undo `_narrow`."""
     return narrow[..., 0].astype(jnp.int64) | narrow[..., 1].astype(jnp.int64) << 32
 
 
 def _power_of_two(exponent: Int32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Give 2 ** exponent exactly, by writing the bits of a float32."""
     return lax.bitcast_convert_type((127 + exponent) << 23, jnp.float32)
 
 
 @dataclasses.dataclass(frozen=True)
 class Portable:
-    """Inside `shard_map`, `axes` names the mesh's axes, over which sums are then taken too."""
+    """The kernels in one of the `FORMULATIONS`.
+
+    Inside `shard_map`, `axes` names the mesh's axes, over which sums are then taken too.
+    """
 
     formulation: str = "portable"
     axes: tuple[str, ...] = ()
     n_shards: int = 1
-    cost_follows_plan: bool = False
-    can_fuse_search: bool = False
+
+    cost_follows_plan = False
+    can_fuse_search = False
 
     def _sum_of_shards(self, sums: Array) -> Array:
         return lax.psum(sums, self.axes) if self.axes else sums
@@ -82,8 +97,12 @@ class Portable:
         return FORMULATIONS[self.formulation].pick(table, lines)
 
     def _to_fixed_point(self, channels: Channels) -> tuple[Values, Float32[Array, " channels"]]:
-        """The sum of magnitudes is itself found in fixed point, so no order of rows changes it."""
+        """Scale the channels to int64, and give each one's unit; NaN if it is not finite.
+
+        The sum of magnitudes is itself found in fixed point, so no order of rows changes it.
+        """
         magnitudes = jnp.abs(channels)
+        # The largest biased exponent, which is 255 if a value is not finite.
         largest = (lax.bitcast_convert_type(magnitudes, jnp.int32) >> 23 & 255).max(axis=1)
         largest = lax.pmax(largest, self.axes) if self.axes else largest
         coarse = jnp.minimum(127 + 30 - largest, MAX_SCALE_EXPONENT)  # the largest gets 31 bits
@@ -96,11 +115,14 @@ class Portable:
     def _histograms(
         self, bins: Bins, values: Values, tiles: Int32[Array, " rows"], tile: int
     ) -> Histograms:
-        """Rows whose place in the tile is -1 are left out."""
+        """Build a histogram for each place in a tile. Rows whose place is -1 are left out."""
         by_column = FORMULATIONS[self.formulation].count(bins.columns.dense, values, tiles, tile)
         if not bins.is_sparse:
             return self._sum_of_shards(by_column[:, bins.cell_feature, bins.cell_bin])
-        listed, nodes = bins.by_row, jnp.arange(tile)[:, None]
+        # Count the listed entries, move the columns' counts to their cells, and leave each
+        # feature's default bin the rest.
+        listed = bins.by_row
+        nodes = jnp.arange(tile)[:, None]
         entries = jnp.arange(len(listed.cells), dtype=jnp.int32)
         rows = jnp.searchsorted(listed.starts, entries, side="right") - 1
         cells = jnp.zeros((tile, bins.n_cells, values.shape[1]), jnp.int64)
@@ -137,41 +159,50 @@ class Portable:
             root = self._histograms(bins, values, sampled.astype(jnp.int32) - 1, 1)
             histograms = jnp.zeros((capacity.slots, *root.shape[1:]), jnp.int64).at[1].set(root[0])
             workspace = Workspace(
-                _narrow(values),
-                units,
-                ordering,
-                jnp.where(sampled, 0, capacity.nodes).astype(jnp.int32),
-                jnp.full(capacity.nodes + 1, -1, jnp.int32),
-                _narrow(histograms),
+                values=_narrow(values),
+                units=units,
+                ordering=ordering,
+                nodes=jnp.where(sampled, 0, capacity.nodes).astype(jnp.int32),
+                tile_of_node=jnp.full(capacity.nodes + 1, -1, jnp.int32),
+                histograms=_narrow(histograms),
             )
-            return workspace, sides_of(bins, histograms[: 2 * capacity.tile], units, ordering)
+            return workspace, candidate_sums(bins, histograms[: 2 * capacity.tile], units, ordering)
 
     def split_nodes(
-        self, bins: Bins, workspace: Workspace, sides: CandidateSums, plan: Plan
+        self, bins: Bins, workspace: Workspace, candidates: CandidateSums, plan: Plan
     ) -> tuple[Workspace, CandidateSums]:
-        tile, used = len(plan), plan[:, LEFT] >= 0
-        planned = jnp.where(used, plan[:, NODE], len(workspace.tile_of_node))
+        tile = len(plan)
+        is_used = plan[:, LEFT] >= 0
+
+        # Find each row's place in the plan, and move those that have one.
+        planned = jnp.where(is_used, plan[:, NODE], len(workspace.tile_of_node))
         places = jnp.arange(tile, dtype=jnp.int32)
-        tiles = self._pick(
-            workspace.tile_of_node.at[planned].set(places, mode="drop"), workspace.nodes
-        )
-        nodes = jnp.where(
-            tiles >= 0, children(self._pick, bins.columns, plan, tiles), workspace.nodes
-        )
+        tile_of_node = workspace.tile_of_node.at[planned].set(places, mode="drop")
+        tiles = self._pick(tile_of_node, workspace.nodes)
+        moved = children(self._pick, bins.columns, plan, tiles)
+        nodes = jnp.where(tiles >= 0, moved, workspace.nodes)
+
+        # Count the left children, and subtract them from their parents for the right ones.
         left_tiles = jnp.where(nodes == self._pick(plan[:, LEFT], tiles), tiles, -1)
+        is_kept = is_used & (plan[:, CHILD_SLOT] >= 0)
         slots = plan[:, SLOT : CHILD_SLOT + 1]
-        kept = used & (plan[:, CHILD_SLOT] >= 0)
-        slots = jnp.where(kept[:, None], slots, len(workspace.histograms)).ravel()
+        slots = jnp.where(is_kept[:, None], slots, len(workspace.histograms)).ravel()
         with jax.enable_x64(True):
             left = self._histograms(bins, _widen(workspace.values), left_tiles, tile)
             right = _widen(workspace.histograms[plan[:, SLOT]]) - left
             both = jnp.stack([left, right], axis=1).reshape(2 * tile, *left.shape[1:])
             histograms = workspace.histograms.at[slots].set(_narrow(both), mode="drop")
-            sides = sides_of(bins, both, workspace.units, workspace.ordering)
-        return workspace._replace(nodes=nodes, histograms=histograms), sides
+            candidates = candidate_sums(bins, both, workspace.units, workspace.ordering)
+        return workspace._replace(nodes=nodes, histograms=histograms), candidates
 
-    def best_candidates(self, *arguments: Any, **keywords: Any) -> BestCandidate:
-        return candidates.best_candidates(*arguments, **keywords)
+    def best_candidates(
+        self,
+        bins: Bins,
+        candidates: CandidateSums,
+        scores: Float32[Array, "nodes directions cells"],
+        allowed: Bool[Array, "nodes features"],
+    ) -> BestCandidate:
+        return best_candidates(bins, candidates, scores, allowed)
 
     def find_leaves(self, columns: Columns, splits: SplitTable) -> Int32[Array, " rows"]:
         def is_split(nodes: Int32[Array, " rows"]) -> Bool[Array, " rows"]:
@@ -193,9 +224,13 @@ class Portable:
             raised = jnp.where(left > 0, sums[left] + sums[left + 1], sums)
             return raised, (raised > sums).any()
 
+        def has_changed(state: tuple[Array, Array]) -> Array:
+            _, changed = state
+            return changed
+
         of_leaves = self.sum_by_leaf(weight.astype(jnp.float32)[None], leaves, len(splits))[0, 0]
-        start = (of_leaves, jnp.array(True))
-        return lax.while_loop(lambda state: state[1], sum_children, start)[0]
+        weights, _ = lax.while_loop(has_changed, sum_children, (of_leaves, jnp.array(True)))
+        return weights
 
     def sum_by_leaf(
         self, channels: Channels, leaves: Int32[Array, " rows"] | None, n_nodes: int
@@ -206,7 +241,8 @@ class Portable:
                 sums = values.sum(axis=0, keepdims=True)
             else:
                 # A leaf's number passes for a node and a bin.
-                bins, count = leaves.astype(jnp.uint8)[None], FORMULATIONS[self.formulation].count
+                bins = leaves.astype(jnp.uint8)[None]
+                count = FORMULATIONS[self.formulation].count
                 sums = count(bins, values, leaves // MAX_BINS, -(-n_nodes // MAX_BINS))
                 sums = sums.reshape(-1, len(channels))[:n_nodes]
             sums = self._sum_of_shards(sums).T

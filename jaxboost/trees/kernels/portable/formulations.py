@@ -18,6 +18,7 @@ ByColumn = UInt8[Array, "columns rows"]
 PerRow = Int32[Array, " rows"]
 Values = Int64[Array, "rows channels"]
 Counters = Int64[Array, "nodes columns bins channels"]
+Pick = Callable[[Shaped[Array, "lines *rows"], PerRow], Shaped[Array, " rows"]]
 
 _MOST_REPLICATED_COUNTERS = 1 << 22  # 32 MB, so that they can stay in a GPU's L2 cache
 _MOST_REPLICAS = 64
@@ -26,16 +27,21 @@ _MOST_COMPARED_LINES = 1024
 
 
 class Formulation(NamedTuple):
+    """One way to do the two operations."""
+
     count: Callable[[ByColumn, Values, PerRow, int], Counters]  # type: ignore[assignment]
-    pick: Callable[[Shaped[Array, "lines *rows"], PerRow], Shaped[Array, " rows"]]
-    counters_per_tile: int
+    pick: Pick
+    counters_per_tile: int  # the most that one call of `count` should fill
 
 
 def add_at(counters: Array, places: tuple[Array, ...], values: Array) -> Array:
+    """Add values at some places. A negative place adds nothing."""
     return counters.at[places].add(values, mode="drop", wrap_negative_indices=False)
 
 
 def _count_by_column(columns: ByColumn, values: Values, nodes: PerRow, n_nodes: int) -> Counters:
+    """Count with one scatter per column, whose counters then stay in a CPU's cache."""
+
     def count(column: UInt8[Array, " rows"]) -> Int64[Array, "nodes bins channels"]:
         counters = jnp.zeros((n_nodes, MAX_BINS, values.shape[1]), jnp.int64)
         return add_at(counters, (nodes, column), values)
@@ -44,11 +50,12 @@ def _count_by_column(columns: ByColumn, values: Values, nodes: PerRow, n_nodes: 
 
 
 def _count_in_replicas(columns: ByColumn, values: Values, nodes: PerRow, n_nodes: int) -> Counters:
-    """One flat scatter, which a GPU does by atomic additions.
+    """Count with one flat scatter, which a GPU does by atomic additions.
 
     Neighbouring rows use different replicas, or a nearly constant column would make them queue.
     """
-    (n_columns, n_rows), n_channels = columns.shape, values.shape[1]
+    n_columns, n_rows = columns.shape
+    n_channels = values.shape[1]
     shape = (n_nodes, n_columns, MAX_BINS, n_channels)
     replicas = min(max(_MOST_REPLICATED_COUNTERS // math.prod(shape), 1), _MOST_REPLICAS)
     owners = jnp.arange(n_rows, dtype=jnp.int32) % replicas * n_nodes + nodes
@@ -60,21 +67,21 @@ def _count_in_replicas(columns: ByColumn, values: Values, nodes: PerRow, n_nodes
 
 
 def _count_by_products(columns: ByColumn, values: Values, nodes: PerRow, n_nodes: int) -> Counters:
-    """Products of one-hot matrices, since a TPU scatters one row at a time.
+    """Count with products of one-hot matrices, since a TPU scatters one row at a time.
 
     Each value is cut into its eight bytes, which bfloat16 holds exactly.
     """
-    size, shifts = math.gcd(len(nodes), _ROWS_PER_PRODUCT), 8 * jnp.arange(8, dtype=jnp.int64)
+    size = math.gcd(len(nodes), _ROWS_PER_PRODUCT)
+    shifts = 8 * jnp.arange(8, dtype=jnp.int64)
 
     def add_rows(index: Array, counters: Counters) -> Counters:
-        own_values, own_nodes = (
-            lax.dynamic_slice_in_dim(own, index * size, size) for own in (values, nodes)
-        )
+        block_values = lax.dynamic_slice_in_dim(values, index * size, size)
+        block_nodes = lax.dynamic_slice_in_dim(nodes, index * size, size)
         bins = lax.dynamic_slice_in_dim(columns, index * size, size, axis=1)
         in_bin = bins[..., None] == jnp.arange(MAX_BINS, dtype=jnp.uint8)[None, None]
-        in_node = own_nodes[:, None] == jnp.arange(n_nodes, dtype=jnp.int32)[None]
-        limbs = (own_values[..., None] >> shifts[None, None] & 255).astype(jnp.int32)
-        spread = jnp.where(in_node[..., None, None], limbs[:, None], 0)
+        in_node = block_nodes[:, None] == jnp.arange(n_nodes, dtype=jnp.int32)[None]
+        bytes_ = (block_values[..., None] >> shifts[None, None] & 255).astype(jnp.int32)
+        spread = jnp.where(in_node[..., None, None], bytes_[:, None], 0)
         factors = in_bin.astype(jnp.bfloat16), spread.astype(jnp.bfloat16)
         sums = jnp.einsum("frb,rncl->nfbcl", *factors, preferred_element_type=jnp.float32)
         wide = sums.astype(jnp.int32).astype(jnp.int64)
@@ -85,14 +92,16 @@ def _count_by_products(columns: ByColumn, values: Values, nodes: PerRow, n_nodes
 
 
 def _gather(table: Array, lines: PerRow) -> Array:
+    """Pick by indexing."""
     return table[lines] if table.ndim == 1 else table[lines, jnp.arange(len(lines))]
 
 
 def _compare_and_select(table: Array, lines: PerRow) -> Array:
+    """Pick by comparing each row with every line, which on a TPU beats indexing a small table."""
     if len(table) > _MOST_COMPARED_LINES:
         return _gather(table, lines)
-    is_own = jnp.arange(len(table), dtype=lines.dtype)[:, None] == lines[None]
-    return jnp.where(is_own, table.reshape(len(table), -1), 0).sum(axis=0, dtype=table.dtype)
+    is_picked = jnp.arange(len(table), dtype=lines.dtype)[:, None] == lines[None]
+    return jnp.where(is_picked, table.reshape(len(table), -1), 0).sum(axis=0, dtype=table.dtype)
 
 
 FORMULATIONS = {
