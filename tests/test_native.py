@@ -18,6 +18,7 @@ from jaxboost.native import compiler, dispatch, ffi
 from jaxboost.trees import kernels
 from jaxboost.trees.kernels import cpu, exact  # noqa: F401 (importing them loads their kernels)
 from jaxboost.trees.kernels.portable import Portable
+from tests.support import run_python
 
 INCLUDE = Path(jaxlib.__file__).parent / "include"
 HEADER = "xla/ffi/api/c_api.h"
@@ -151,3 +152,21 @@ def test_compiling_is_announced_once(monkeypatch, capsys):
     for _ in range(2):
         numba.njit(pipeline_class=compiler._AnnouncingCompiler)(lambda x: x + 1)(1)
     assert capsys.readouterr().err.count("compiling CPU kernels") == 1
+
+
+def test_cached_kernels_run_without_readying_the_compiler():
+    code = """
+        import sys, scipy.sparse, jaxboost as jb
+        from tests.support import sparse_table, squared
+
+        assert "jaxboost.native.jobs" not in sys.modules  # so importing has compiled nothing
+        X, y = sparse_table(300)
+        for table, method in ((X, "exact"), (scipy.sparse.csr_matrix(X), "hist")):
+            model = jb.train(squared, table, y, n_estimators=1, tree_method=method)
+            print(model.predict(table).sum())
+        print("numba.np.linalg" in sys.modules)
+    """
+    first, _ = run_python(code)
+    second, notice = run_python(code)
+    assert "compiling" not in notice
+    assert second.split() == [*first.split()[:2], "False"]

@@ -256,7 +256,7 @@ def test_n_jobs_reaches_the_kernels_and_xla():
 
         def look(progress):
             passes = dict(compilation._cpu_options(10**6, False)).get("xla_disable_hlo_passes", "")
-            seen.append((thread_pool._memory[thread_pool._THREADS], "parallel" not in passes))
+            seen.append((thread_pool.job_slot[thread_pool.THREAD_LIMIT], "parallel" not in passes))
 
         jb.train(squared, *regression(), n_estimators=1, callbacks=look, n_jobs=n_jobs)
         return seen[0]

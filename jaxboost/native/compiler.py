@@ -3,7 +3,6 @@
 A `kernel` is called from Python and a `c_function` through its address. Both may call a `helper`.
 """
 
-import functools
 import hashlib
 import sys
 from collections.abc import Callable
@@ -11,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache, NullCache
+from numba.core.ccallback import CFunc
 from numba.core.compiler import Compiler
 from numba.extending import register_jitable
 
@@ -55,25 +56,39 @@ class _AnnouncingCompiler(Compiler):
         return super().define_pipelines()
 
 
-def _cached(decorator: Callable[..., Any], function: Callable[..., Any]) -> Any:
-    """Apply a Numba decorator, with a cache on disk if there is a folder to keep it in."""
+class _CacheThatLoadsQuickly(FunctionCache):
+    """Numba's cache on disk, without its readying of the compiler before each look-up.
+
+    In Numba 0.68 that imports SciPy's LAPACK and compiles a memory manager, which takes longer than
+    loading all the kernels. They use neither, and the compiler readies itself if one is not found.
+    """
+
+    def load_overload(self, signature: object, target_context: object) -> object:
+        with self._guard_against_spurious_io_errors():
+            return self._load_overload(signature, target_context)
+
+
+def _cache_for(function: Callable[..., Any]) -> object:
+    """A cache on disk for a function, if there is a folder to keep it in."""
     # Numba notices edits only to a function's own file, not to the files that it calls into.
     function.__qualname__ += f"_{KERNEL_DIGEST}"
-    options = _OPTIONS | {"pipeline_class": _AnnouncingCompiler}
     try:
-        return decorator(cache=True, **options)(function)
+        return _CacheThatLoadsQuickly(function)
     except RuntimeError as error:
         if "cannot cache" not in str(error):
             raise
     _AnnouncingCompiler.outlook = (
         "no folder is writable, so set NUMBA_CACHE_DIR to keep them for later runs"
     )
-    return decorator(cache=False, **options)(function)
+    return NullCache()
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls, and let other threads run meanwhile."""
-    return _cached(functools.partial(numba.njit, nogil=True), function)
+    cache = _cache_for(function)
+    dispatcher = numba.njit(nogil=True, pipeline_class=_AnnouncingCompiler, **_OPTIONS)(function)
+    dispatcher._cache = cache
+    return dispatcher
 
 
 def helper(function: Callable[..., Any], **options: bool) -> Any:
@@ -95,5 +110,9 @@ def share_with_kernels(*functions: Callable[..., Any]) -> None:
 
 def c_function(function: Callable[..., Any]) -> Any:
     """Compile, at once, a C function whose arguments and result are all 64-bit words."""
-    signature = numba.int64(*[numba.int64] * function.__code__.co_argcount)
-    return _cached(functools.partial(numba.cfunc, signature), function)
+    cache = _cache_for(function)
+    signature = ((numba.int64,) * function.__code__.co_argcount, numba.int64)
+    compiled: Any = CFunc(function, signature, {}, dict(_OPTIONS), _AnnouncingCompiler)
+    compiled._cache = cache
+    compiled.compile()
+    return compiled

@@ -15,7 +15,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxboost.native import ffi, thread_pool
+from jaxboost.native import ffi, jobs
 from jaxboost.native.compiler import c_function, helper
 from jaxboost.native.ffi import MEMBER_FRAME_WORDS
 
@@ -64,7 +64,7 @@ def _dispatch(frame: int) -> int:
     kernel = _address_of_kernel(number)
     if kernel == 0:
         return ffi.error(frame, _not_loaded())
-    thread_pool.run(_run_member(), frame, kernel, ffi.member_count(frame))
+    jobs.run(_run_member(), frame, kernel, ffi.member_count(frame))
     return 0
 
 

@@ -7,7 +7,7 @@ a pair for each cell follows, into which the columns' are moved, and then a pair
 import numpy as np
 
 from jaxboost.data.bins import GROUP_SIZE, MAX_BINS
-from jaxboost.native import ffi, simd, thread_pool
+from jaxboost.native import ffi, jobs, simd
 from jaxboost.native.compiler import helper, inlined
 from jaxboost.native.simd import Vector
 from jaxboost.trees.kernels.cpu import workspace
@@ -106,17 +106,17 @@ def _count_cells(frame: int, plane: int, counters: np.ndarray, start: int, end: 
     simd.store(cells, cells.size - TOTAL_WORDS, total)
     for column in range(len(slot_cells)):
         for slot in range(MAX_BINS):
-            word = COUNTER_PITCH * column + 2 * slot
+            column_word = COUNTER_PITCH * column + 2 * slot
             if slot_cells[column, slot] >= 0:
-                simd.store(cells, 2 * slot_cells[column, slot], simd.load(counters, word, 2))
-            simd.store(counters, word, simd.splat(0, 2))
+                simd.store(cells, 2 * slot_cells[column, slot], simd.load(counters, column_word, 2))
+            simd.store(counters, column_word, simd.splat(0, 2))
 
 
 @ffi.task
 def count_part(frame: int, job_address: int, part: int) -> int:
     """Count one share of a job's rows, in all features."""
     job = ffi.words(job_address, JOB_WORDS)
-    start, end = thread_pool.share_of(job[END] - job[START], part, job[ROW_PARTS])
+    start, end = jobs.share_of(job[END] - job[START], part, job[ROW_PARTS])
     start += job[START]
     end += job[START]
     thread = workspace.thread_index_of(job, part)
@@ -124,7 +124,7 @@ def count_part(frame: int, job_address: int, part: int) -> int:
     n_columns = ffi.argument(frame, workspace.BY_ROW, np.uint8, 2).shape[1]
     n_passes = pass_count(n_columns)
     for index in range(n_passes):
-        first, stop = thread_pool.share_of(n_columns, index, n_passes)
+        first, stop = jobs.share_of(n_columns, index, n_passes)
         count(frame, counters, start, end, first, stop)
     if workspace.is_sparse(frame):
         for plane in range(len(counters)):

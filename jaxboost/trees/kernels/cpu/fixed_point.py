@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from jaxboost.native import ffi, simd, thread_pool
+from jaxboost.native import ffi, jobs, simd
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.layout import FIXED_POINT_BITS, MAX_SCALE_EXPONENT
@@ -44,7 +44,7 @@ def _measure_part(frame: int, job_address: int, part: int) -> int:
     pairs = ffi.argument(frame, PAIRS, np.float32, 2, 2)
     job = ffi.words(job_address, _JOB_WORDS)
     plane = job[_PLANE]
-    start, end = thread_pool.share_of(pairs.shape[1] // ROW_MULTIPLE, part, job[_N_PARTS])
+    start, end = jobs.share_of(pairs.shape[1] // ROW_MULTIPLE, part, job[_N_PARTS])
     total = simd.splat(0.0, 32)
     for block in range(start, end):
         values = simd.load(pairs, (plane, ROW_MULTIPLE * block, 0), 32)
@@ -68,7 +68,7 @@ def choose_scales(frame: int) -> int:
     job[_N_PARTS] = n_parts
     for plane in range(pairs.shape[0]):
         job[_PLANE] = plane
-        thread_pool.run(_measure_part(), frame, job_address, n_parts)
+        jobs.run(_measure_part(), frame, job_address, n_parts)
         for lane in range(2):
             magnitude = 0.0
             for part in range(n_parts):
@@ -104,7 +104,7 @@ def _sum_part(frame: int, plane: int, part: int) -> int:
     for copy in range(n_copies):
         for node in range(n_nodes):
             simd.store(sums, (copy, node, 0), simd.splat(0, 2))
-    start, end = thread_pool.share_of(pairs.shape[0] // ROW_MULTIPLE, part, partial_sums.shape[0])
+    start, end = jobs.share_of(pairs.shape[0] // ROW_MULTIPLE, part, partial_sums.shape[0])
     if leaves.size == 0:
         _sum_into_root(pairs, scale, ROW_MULTIPLE * start, ROW_MULTIPLE * end, sums)
         return 0
@@ -127,7 +127,7 @@ def sum_by_leaf(frame: int) -> int:
     n_parts, n_copies, n_nodes, _ = partial_sums.shape
     n_planes = scales.shape[1] // 2
     for plane in range(n_planes):
-        thread_pool.run(_sum_part(), frame, plane, n_parts)
+        jobs.run(_sum_part(), frame, plane, n_parts)
         for channel in range(plane, sums.shape[1], n_planes):
             lane = channel // n_planes
             for node in range(n_nodes):
@@ -139,5 +139,5 @@ def sum_by_leaf(frame: int) -> int:
                 unit = scales[1, 2 * plane + lane]
                 sums[0, channel, node] = rounded * unit
                 sums[1, channel, node] = np.float32(total - np.int64(rounded)) * unit
-    thread_pool.dismiss(ffi.argument(frame, PAIRS, np.float32, 2).size)
+    jobs.dismiss(ffi.argument(frame, PAIRS, np.float32, 2).size)
     return 0

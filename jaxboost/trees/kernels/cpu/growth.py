@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from jaxboost.native import ffi, thread_pool
+from jaxboost.native import ffi, jobs
 from jaxboost.native.compiler import Word, helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu import workspace
@@ -110,7 +110,7 @@ def _split_claimed_nodes(frame: int, tile_address: int, thread_index: int) -> in
     """Claim nodes that are left over, and split each alone, until there are no more."""
     tile = ffi.words(tile_address, _TILE_WORDS)
     while True:
-        row = thread_pool.claim(tile_address + 8 * _CLAIMS, thread_index > 0)
+        row = jobs.claim(tile_address + 8 * _CLAIMS, thread_index > 0)
         if row < 0:
             return 0
         if tile[_IS_LEFT_OVER + row]:
@@ -172,10 +172,10 @@ def _split_tile(frame: int, n_nodes: int) -> None:
 
     n_claimants = n_parts if builds_by_node else min(n_parts, n_rows_left_over // _ROWS_PER_THREAD)
     n_claimants = max(1, min(n_claimants, n_nodes)) if n_rows_left_over else 1
-    thread_pool.offer(tile_address + 8 * _CLAIMS, n_nodes)
-    thread_pool.run(_split_claimed_nodes(), frame, tile_address, n_claimants)
+    jobs.offer(tile_address + 8 * _CLAIMS, n_nodes)
+    jobs.run(_split_claimed_nodes(), frame, tile_address, n_claimants)
     if not builds_by_node:
-        thread_pool.run(_build_share_of_features(), frame, tile_address, n_parts)
+        jobs.run(_build_share_of_features(), frame, tile_address, n_parts)
 
 
 @xla_kernel

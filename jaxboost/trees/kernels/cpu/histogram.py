@@ -8,7 +8,7 @@ of the features and count all rows. `counting` does the first half of the work, 
 import numpy as np
 
 from jaxboost.data.bins import CATEGORY_BINS, CELL_MULTIPLE, END_CELL, FIRST_CELL, GROUP_SIZE
-from jaxboost.native import ffi, simd, thread_pool
+from jaxboost.native import ffi, jobs, simd
 from jaxboost.native.compiler import helper
 from jaxboost.trees.kernels.cpu import candidate_sums, counting, workspace
 from jaxboost.trees.kernels.cpu.categories import sort_categories
@@ -109,7 +109,7 @@ def dense_features_part(frame: int, job_address: int, part: int) -> int:
     thread = workspace.thread_index_of(job, part) if row_parts == 1 else part % row_parts
     n_passes = counting.pass_count(end - start)
     for index in range(n_passes):
-        first, stop = thread_pool.share_of(end - start, index, n_passes)
+        first, stop = jobs.share_of(end - start, index, n_passes)
         first += start
         stop += start
         if row_parts == 1:
@@ -134,7 +134,7 @@ def _sparse_features_part(frame: int, job_address: int, part: int) -> int:
     merged = part % job[ROW_PARTS]
     offset = counting.word_of_cell_zero(frame)
     n_groups = (n_features + GROUP_SIZE - 1) // GROUP_SIZE
-    first_group, stop_group = thread_pool.share_of(n_groups, part, job[FEATURE_PARTS])
+    first_group, stop_group = jobs.share_of(n_groups, part, job[FEATURE_PARTS])
     for first in range(GROUP_SIZE * first_group, GROUP_SIZE * stop_group, GROUP_SIZE):
         stop = min(first + GROUP_SIZE, n_features)
         start_word = offset + 2 * features[FIRST_CELL, first]
@@ -193,7 +193,7 @@ def build_siblings(frame: int, job_address: int) -> int:
         job[ROW_PARTS] = max(1, min(n_parts, n_rows // _ROWS_PER_PART))
     is_sparse = workspace.is_sparse(frame)
     if job[ROW_PARTS] > 1 or is_sparse:
-        thread_pool.run(count_part(), frame, job_address, job[ROW_PARTS])
+        jobs.run(count_part(), frame, job_address, job[ROW_PARTS])
     finish_part = _sparse_features_part() if is_sparse else dense_features_part()
-    thread_pool.run(finish_part, frame, job_address, n_parts)
+    jobs.run(finish_part, frame, job_address, n_parts)
     return 0

@@ -8,7 +8,7 @@ part's left rows need no such detour.
 import numpy as np
 
 from jaxboost.data.bins import COLUMN, DEFAULT, OFFSET
-from jaxboost.native import ffi, simd, thread_pool
+from jaxboost.native import ffi, jobs, simd, thread_pool
 from jaxboost.native.compiler import helper, inlined
 from jaxboost.native.simd import Vector
 from jaxboost.trees.kernels.cpu import workspace
@@ -38,7 +38,7 @@ _JOB_WORDS = _LEFT_COUNTS + thread_pool.MAX_THREADS
 
 @helper
 def _span_of_part(job: np.ndarray, part: int) -> tuple[int, int]:
-    start, end = thread_pool.share_of(job[_N_ROWS], part, job[_N_PARTS])
+    start, end = jobs.share_of(job[_N_ROWS], part, job[_N_PARTS])
     return job[_START] + start, job[_START] + end
 
 
@@ -96,7 +96,7 @@ def _sort_by_split(
     is_bundled = is_sparse and places[feature, OFFSET] > 0
     is_listed = column_index < 0
     entry = first_entry(columns, feature, np.int64(rows[start])) if is_listed else 0
-    column = dense[max(column_index, 0)]
+    column = dense[0 if is_listed else column_index]
     front = start
     back = end
     next_place = start
@@ -182,8 +182,8 @@ def partition(frame: int, plan_row: int, start: int, end: int, thread_index: int
     job[_N_ROWS] = end - start
     job[_N_PARTS] = n_parts
     job[_PLAN_ROW] = plan_row
-    thread_pool.run(_sort_part(), frame, job_address, n_parts)
-    thread_pool.run(_place_part(), frame, job_address, n_parts)
+    jobs.run(_sort_part(), frame, job_address, n_parts)
+    jobs.run(_place_part(), frame, job_address, n_parts)
     middle = start
     for part in range(n_parts):
         middle += job[_LEFT_COUNTS + part]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxboost.data.bins import BLOCK
-from jaxboost.native import ffi, thread_pool
+from jaxboost.native import ffi, jobs, thread_pool
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu.fixed_point import ROWS_PER_PART
@@ -31,7 +31,7 @@ def _find_part(frame: int, n_parts: int, part: int) -> int:
     splits = splits[: _nodes_in_use(splits)]
     columns = columns_at(frame, np.int64(1))
     leaves = ffi.result(frame, 0, np.int32, 1)
-    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, n_parts)
+    first, stop = jobs.share_of(leaves.size // BLOCK, part, n_parts)
     for start in range(first * BLOCK, stop * BLOCK, BLOCK):
         route_block(columns, start, np.int64(BLOCK), splits, leaves[start:])
     return 0
@@ -42,6 +42,6 @@ def find_leaves(frame: int) -> int:
     """Find every row's leaf. The arguments are the splits, then the arrays of `Columns`."""
     n_rows = ffi.result(frame, 0, np.int32, 1).size
     n_parts = max(1, min(n_rows // ROWS_PER_PART, thread_pool.MAX_THREADS))
-    thread_pool.run(_find_part(), frame, n_parts, n_parts)
-    thread_pool.dismiss(n_rows)
+    jobs.run(_find_part(), frame, n_parts, n_parts)
+    jobs.dismiss(n_rows)
     return 0

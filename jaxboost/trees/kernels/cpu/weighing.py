@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxboost.data.bins import BLOCK
-from jaxboost.native import ffi, thread_pool
+from jaxboost.native import ffi, jobs
 from jaxboost.native.compiler import helper
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.layout import LEFT
@@ -34,7 +34,7 @@ def _weigh_part(frame: int, n_parts: int, part: int) -> int:
     """Weigh one share of the rows by leaf: flags as integers, and weights as float64."""
     leaves = ffi.argument(frame, _LEAVES, np.uint32, 1)
     flags = ffi.argument(frame, _FLAGS, np.uint8, 1)
-    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, n_parts)
+    first, stop = jobs.share_of(leaves.size // BLOCK, part, n_parts)
     start = first * BLOCK
     end = stop * BLOCK
     if flags.size:
@@ -56,7 +56,7 @@ def weigh_nodes(frame: int) -> int:
     sums = ffi.result(frame, _PARTIAL_SUMS, np.float64, 3)
     node_weights = ffi.result(frame, _NODE_WEIGHTS, np.float32, 1)
     n_parts = len(sums)
-    thread_pool.run(_weigh_part(), frame, n_parts, n_parts)
+    jobs.run(_weigh_part(), frame, n_parts, n_parts)
     # Children have greater numbers than their parents.
     for node in range(node_weights.size - 1, -1, -1):
         left = splits[node, LEFT]
@@ -65,5 +65,5 @@ def weigh_nodes(frame: int) -> int:
             for copy in range(COPIES):
                 total += counts[part, node, copy] if are_counts else sums[part, node, copy]
         node_weights[node] = node_weights[left] + node_weights[left + 1] if left else total
-    thread_pool.dismiss(ffi.argument(frame, _LEAVES, np.uint32, 1).size)
+    jobs.dismiss(ffi.argument(frame, _LEAVES, np.uint32, 1).size)
     return 0

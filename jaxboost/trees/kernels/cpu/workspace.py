@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxboost.data.bins import FIRST_CELL, MAX_BINS
-from jaxboost.native import ffi, thread_pool
+from jaxboost.native import ffi, jobs
 from jaxboost.native.compiler import Word, inlined
 from jaxboost.trees.kernels.traversal import ColumnArrays
 
@@ -80,7 +80,7 @@ def threads_for(frame: int, thread_index: int) -> int:
     if thread_index != ALL_THREADS:
         return 1
     n_histograms = ffi.result(frame, COUNTERS, np.int64, 1).size
-    return min(n_histograms, thread_pool.at_hand())
+    return min(n_histograms, jobs.at_hand())
 
 
 @inlined

@@ -8,7 +8,7 @@ and a stretch of the chunk's cells to fill. JAX scores the chunk between the two
 import numpy as np
 
 from jaxboost.data.presorted import MISSING_RANK, RANK, ROW
-from jaxboost.native import ffi, simd, thread_pool
+from jaxboost.native import ffi, jobs, simd
 from jaxboost.native.compiler import Word, helper, inlined
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.native.simd import Vector
@@ -137,8 +137,8 @@ def _list_part(frame: int, unused: int, part_and_node: int) -> int:
     first_entry, end_entry = ffi.argument(frame, _CHILD_SPANS, np.int32, 2)[node]
     n_rows = np.int64(end_entry - first_entry)
     chunk_size = ffi.result(frame, _PLACES, np.int32, 3).shape[2]
-    first_feature, end_feature = thread_pool.share_of(len(columns), part, n_parts)
-    first_cell, end_cell = thread_pool.share_of(chunk_size, part, n_parts)
+    first_feature, end_feature = jobs.share_of(len(columns), part, n_parts)
+    first_cell, end_cell = jobs.share_of(chunk_size, part, n_parts)
 
     feature = first_feature + cursor[_FEATURES_DONE] if n_rows > 1 else end_feature
     cell = first_cell
@@ -166,7 +166,7 @@ def list_chunk(frame: int) -> int:
     """Fill a chunk with the sums on both sides of the next candidates of two nodes."""
     n_parts = 2 * ffi.result(frame, _CURSORS, np.int64, 2).shape[1]
     if ffi.result(frame, _PLACES, np.int32, 3).shape[2] >= _LEAST_SHARED:
-        thread_pool.run(_list_part(), frame, 0, n_parts)
+        jobs.run(_list_part(), frame, 0, n_parts)
         return 0
     for part_and_node in range(n_parts):
         ffi.call(_list_part(), frame, 0, part_and_node)
@@ -225,7 +225,7 @@ def keep_best(frame: int) -> int:
     n_remaining = 0
     for node, part, direction in np.ndindex(2, n_parts, n_directions):
         n_remaining = max(n_remaining, cursors[node, part, _LEFT_TO_LIST] * n_parts)
-        start, _ = thread_pool.share_of(chunk_size, part, n_parts)
+        start, _ = jobs.share_of(chunk_size, part, n_parts)
         end = start + cursors[node, part, _N_LISTED]
         top = highest(scores[node, direction], start, end)
         if top < best_scores[node] or top == -np.inf:

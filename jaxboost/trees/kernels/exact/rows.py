@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxboost.data.bins import BLOCK
 from jaxboost.data.presorted import MISSING_RANK, RANK, ROW
-from jaxboost.native import ffi, simd, thread_pool
+from jaxboost.native import ffi, jobs, simd, thread_pool
 from jaxboost.native.compiler import helper, inlined
 from jaxboost.native.dispatch import xla_kernel
 from jaxboost.trees.kernels.cpu.fixed_point import PAIRS, ROWS_PER_PART, SCALES, choose_scales
@@ -72,7 +72,7 @@ def open_sorted_root(frame: int) -> int:
     ffi.call(choose_scales(), frame)
     count_address = ffi.stack_space(1)
     n_features = ffi.result(frame, _ENTRIES, np.int32, 1).size
-    thread_pool.run(_sample_column(), frame, count_address, n_features)
+    jobs.run(_sample_column(), frame, count_address, n_features)
     n_sampled = ffi.words(count_address, 1)[0]
     spans = ffi.result(frame, _SPANS, np.int32, 2)
     spans[0, 0] = 0
@@ -89,7 +89,7 @@ def _split_part(frame: int, job_address: int, part: int) -> int:
     columns = ffi.result(frame, _ENTRIES, np.uint64, 2)
     spare = ffi.result(frame, _SPARE, np.uint64, 2)[part]
     goes_right = ffi.result(frame, _GOES_RIGHT, np.uint8, 1)
-    first, stop = thread_pool.share_of(len(columns), part, job[_N_PARTS])
+    first, stop = jobs.share_of(len(columns), part, job[_N_PARTS])
     for feature in range(first, stop):
         entries = columns[feature][job[_START] : job[_END]]
         n_left = np.uint64(0)
@@ -133,7 +133,7 @@ def split_sorted(frame: int) -> int:
     job[_START] = start
     job[_END] = end
     job[_N_PARTS] = max(1, min(n_threads, n_features, n_entries // _ENTRIES_PER_PART))
-    thread_pool.run(_split_part(), frame, job_address, job[_N_PARTS])
+    jobs.run(_split_part(), frame, job_address, job[_N_PARTS])
 
     for side in range(2):
         child_start = middle if side else start
@@ -156,7 +156,7 @@ def _walk_part(frame: int, n_parts: int, part: int) -> int:
     splits = ffi.argument(frame, 0, np.int32, 2)
     values = ffi.argument(frame, 1, np.float64, 2)
     leaves = ffi.result(frame, 0, np.uint32, 1)
-    first, stop = thread_pool.share_of(leaves.size // BLOCK, part, n_parts)
+    first, stop = jobs.share_of(leaves.size // BLOCK, part, n_parts)
     for start in range(first * BLOCK, stop * BLOCK, BLOCK):
         simd.store(leaves, start, simd.splat(np.uint32(0), BLOCK))
         is_moving = True
@@ -177,6 +177,6 @@ def walk_values(frame: int) -> int:
     """Find every row's leaf. The arguments are the splits and the features' values."""
     n_rows = ffi.result(frame, 0, np.int32, 1).size
     n_parts = max(1, min(n_rows // ROWS_PER_PART, thread_pool.MAX_THREADS))
-    thread_pool.run(_walk_part(), frame, n_parts, n_parts)
-    thread_pool.dismiss(n_rows)
+    jobs.run(_walk_part(), frame, n_parts, n_parts)
+    jobs.dismiss(n_rows)
     return 0
