@@ -206,7 +206,7 @@ def test_importing_where_no_folder_is_writable(tmp_path):
         import sys
         sys.path.insert(0, sys.argv[1])
         import jaxboost as jb
-        print(jb.__file__, jb.Dataset([[1.0], [2.0], [3.0]], [0, 1, 2]).cuts.counts[0] >= 2)
+        print(jb.__file__, jb.Dataset([[1.0], [2.0], [3.0]], [0, 1, 2]).bins.n_features == 1)
     """
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     out, err = run_python(code, tmp_path, **folders)
