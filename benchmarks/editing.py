@@ -59,7 +59,7 @@ def with_jaxboost(job: str, loss: Loss, X: np.ndarray, y: np.ndarray) -> np.ndar
 
 
 def with_xgboost(job: str, loss: Loss, X: np.ndarray, y: np.ndarray) -> np.ndarray:
-    """It starts from 0, and its curvature has a floor like jaxboost's, without which it diverges."""
+    """It starts from 0, and its curvature has a floor of |g|, as jaxboost's has one."""
     import xgboost as xgb
 
     n_outputs = 2 if job == "two outputs" else 1

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxboost as jb
-from jaxboost.native import compiler, host, team
+from jaxboost.native import compiler, host, thread_pool
 from jaxboost.training.compilation.options import cpu_options
 from tests.support import (
     ROOT,
@@ -206,7 +206,7 @@ def test_importing_where_no_folder_is_writable(tmp_path):
         import sys
         sys.path.insert(0, sys.argv[1])
         import jaxboost as jb
-        print(jb.__file__, jb.Dataset([[1.0], [2.0], [3.0]], [0, 1, 2]).cuts.counts[0] >= 2)
+        print(jb.__file__, jb.Dataset([[1.0], [2.0], [3.0]], [0, 1, 2]).bins.n_features == 1)
     """
     folders = dict.fromkeys(("HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"), str(blocked))
     out, err = run_python(code, tmp_path, **folders)
@@ -249,23 +249,23 @@ def test_limits_on_threads(monkeypatch):
         pass
 
 
-@pytest.mark.skipif(team.thread_count() < 2, reason="needs two cores")
+@pytest.mark.skipif(thread_pool.thread_count() < 2, reason="needs two cores")
 def test_n_jobs_reaches_the_kernels_and_xla():
     def allowed(n_jobs):
         seen = []
 
         def look(progress):
             passes = dict(cpu_options(10**6)).get("xla_disable_hlo_passes", "")
-            seen.append((team._memory[team._THREADS], "parallel" not in passes))
+            seen.append((thread_pool.job_slot[thread_pool.THREAD_LIMIT], "parallel" not in passes))
 
         jb.train(squared, *regression(), n_estimators=1, callbacks=look, n_jobs=n_jobs)
         return seen[0]
 
     assert allowed(1) == (1, False)
-    assert allowed(host.available_cores()) == (team.thread_count(), True)
+    assert allowed(host.available_cores()) == (thread_pool.thread_count(), True)
 
 
-@pytest.mark.skipif(team.thread_count() < 2, reason="needs two cores")
+@pytest.mark.skipif(thread_pool.thread_count() < 2, reason="needs two cores")
 def test_a_limit_of_one_keeps_the_other_threads_idle(monkeypatch):
     X, y = classification(150_003, missing=0.05)
 

@@ -206,7 +206,7 @@ class Round(NamedTuple):
     info: Info
 
 
-Routes = Int32[Array, "trees nodes columns"]
+SplitTable = Int32[Array, "trees nodes columns"]
 AddRound = Callable[[PyTree], PyTree]  # moves some rows' margins, or a pytree of them, by a round
 
 

@@ -36,12 +36,14 @@ from jaxboost.objectives.objective import SAMPLE_WEIGHT
 from jaxboost.objectives.tracing import Traced
 from jaxboost.trees import gain
 from jaxboost.trees.constraints import Constraints
+from jaxboost.trees.frontiers import Frontier
 from jaxboost.trees.gain import Criterion
 from jaxboost.trees.grow import Limits, grow
 from jaxboost.trees.kernels.layout import BIN, FEATURE, LEFT, Kernels
 from jaxboost.trees.missing import with_unseen_to_larger_child
 from jaxboost.trees.penalties import Penalties
 from jaxboost.trees.search import Rules
+from jaxboost.trees.splitters import Splitter
 from jaxboost.trees.structure import Structure, node_capacity, pruned
 
 GROWN = "grown"  # names the trees to `jax.checkpoint`
@@ -87,6 +89,8 @@ class Tree:
         criterion: The user's gain of a split.
         leaf_solver: The user's leaf values.
         columns_by_output: The numbers of the columns that each output's trees may split on.
+        splitter: What finds each node's best split; by default the fastest that can.
+        frontier: What chooses the splits to make, and the nodes to search next.
     """
 
     limits: Limits
@@ -99,6 +103,8 @@ class Tree:
     criterion: Traced | None
     leaf_solver: LeafSolver | None
     columns_by_output: tuple[tuple[int, ...], ...] | None = None
+    splitter: Splitter | None = None
+    frontier: Frontier | None = None
 
     def n_nodes(self, n_rows: int) -> int:
         """Count the nodes that a tree on so many rows has room for."""
@@ -119,7 +125,7 @@ class Tree:
         values: Values,
     ) -> ManyMargins:
         assert trees is not None
-        return add_trees(kernels, columns, trees.structure.routes, margins, values)
+        return add_trees(kernels, columns, trees.structure.splits, margins, values)
 
     def fit(
         self,
@@ -162,9 +168,9 @@ class Tree:
         """Make what enforces the monotone constraints on these trees, if there are any."""
         if not self.constraints.is_monotone:
             return None
-        routes = trees.structure.routes
-        directions = self.constraints.of_splits(features, routes[..., FEATURE], routes[..., BIN])
-        return MonotoneProjection(routes, trees.covers, directions, self.limits.depth, is_obeyed)
+        splits = trees.structure.splits
+        directions = self.constraints.of_splits(features, splits[..., FEATURE], splits[..., BIN])
+        return MonotoneProjection(splits, trees.covers, directions, self.limits.depth, is_obeyed)
 
     def _penalties(self, loss: BoundLoss, quadratic: Quadratic, hyper: Hyperparams) -> Penalties:
         penalties = quadratic.penalties or xgboost_penalties(hyper, len(quadratic.gradient))
@@ -268,13 +274,23 @@ class Tree:
         )
         channels = channels.astype(jnp.float32)
         is_sampled = row_counts.astype(bool)
-        tree = grow(kernels, features, channels, is_sampled, rules, self.limits, axis_names)
+        tree = grow(
+            kernels,
+            features,
+            channels,
+            is_sampled,
+            rules,
+            self.limits,
+            axis_names,
+            splitter=self.splitter,
+            frontier=self.frontier,
+        )
         if self.is_exact:
             tree = pruned(tree, min_gain[0])
 
-        leaves = kernels.find_leaves(features.columns, tree.routes)
+        leaves = kernels.find_leaves(features.columns, tree.splits)
         tree = tree._replace(
-            row_weights=kernels.weigh_nodes(tree.routes, leaves, shared.row_weight)
+            row_weights=kernels.weigh_nodes(tree.splits, leaves, shared.row_weight)
         )
         covers = criterion.cover(tree.sums.T)
         return _Grown(with_unseen_to_larger_child(tree, features), covers, leaves)
@@ -339,7 +355,7 @@ class Tree:
             penalties = penalties._replace(min_curvature=jnp.zeros_like(penalties.l2))
 
         formula = Criterion(penalties, curvature.ndim == 3, False)
-        is_leaf = tree.routes[:, LEFT] == 0
+        is_leaf = tree.splits[:, LEFT] == 0
         if self.leaf_solver is None:
             values = formula.value(sums)
             if tree.bounds is not None and has_one_curvature:

@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from jaxboost.data.dataset import Dataset
 from jaxboost.estimators.row_data import RowData, row_columns, separated
 from jaxboost.model.model import Model, Rounds
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, suggestion
 from jaxboost.studies.folds import hold_out, strata_of
 from jaxboost.training.inputs import (

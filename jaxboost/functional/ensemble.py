@@ -102,13 +102,13 @@ def _margins(ensemble: Ensemble, X: Binned, base_margin: Any) -> Float[Array, "r
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def add_round(rows: HeldOut, added: PyTree) -> tuple[HeldOut, None]:
-        momentum, values, routes = added
+        momentum, values, splits = added
         if rows.velocity is not None:
             rows = apply_momentum(rows.margins, rows.velocity, momentum)
-        return add_trees(ensemble.kernels, X.columns, routes, rows, values), None
+        return add_trees(ensemble.kernels, X.columns, splits, rows, values), None
 
     first = HeldOut(margins, None if ensemble.momentum is None else zeros)
-    rounds = (ensemble.momentum, ensemble.values, ensemble.trees.routes)
+    rounds = (ensemble.momentum, ensemble.values, ensemble.trees.splits)
     last, _ = lax.scan(add_round, first, rounds)
     return as_prediction(last.margins[:, : X.n_rows])
 

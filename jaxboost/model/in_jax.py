@@ -46,7 +46,7 @@ def _add_tree_rounds(
     columns = bin_on_device(lax.stop_gradient(X), cuts)
 
     def leaf_values(tree: _PaddedTrees) -> Float[Array, "width rows"]:
-        leaves = kernels.find_leaves(columns, jnp.asarray(tree.routes))[: len(X)]
+        leaves = kernels.find_leaves(columns, jnp.asarray(tree.splits))[: len(X)]
         return jnp.asarray(tree.values)[leaves].T
 
     def add_round(margins: Array, trees: _PaddedTrees) -> tuple[Array, None]:
@@ -83,7 +83,7 @@ def tree_rounds(contents: Contents, n_rounds: int, dtype: np.dtype | None = None
         raise ValueError("this model needs float64; turn on JAX's x64 mode")
     cuts = device_cuts(binned.cuts, contents.schema, dtype)
     rounds = _PaddedTrees(
-        routes=_pad_by_round(binned.routes, forest, n_rounds, contents.trees_per_round),
+        routes=_pad_by_round(binned.splits, forest, n_rounds, contents.trees_per_round),
         values=_pad_by_round(forest.value, forest, n_rounds, contents.trees_per_round),
     )
     return functools.partial(_add_tree_rounds, choose_kernels(), cuts, rounds)

@@ -78,7 +78,7 @@ class TreeLearner:
             trees = self._trees_of(index, index + 1)
             starts = binned.starts[trees.start : trees.stop + 1]
             move *= momentum
-            routing.add_leaves(starts, binned.routes, binned.values, 0, move, columns, 0, len(X))
+            routing.add_leaves(starts, binned.splits, binned.values, 0, move, columns, 0, len(X))
             margins = margins + move
             yield margins.copy()
 

@@ -126,7 +126,7 @@ def link(
     """Follow a plan under `jit`, to make one program that rounds exactly as `run` does.
 
     XLA fuses a product into a sum wherever it can, which saves a rounding. So every function stays
-    a call, into which nothing is fused, and keeps any spare results. `never` must be a traced False.
+    a call, into which nothing is fused, and keeps any spare results. `never` is a traced False.
     """
 
     def call(function: Function, inputs: list[jax.Array], n_wanted: int) -> list[jax.Array]:
