@@ -79,7 +79,7 @@ def with_xgboost(job: str, loss: Loss, X: np.ndarray, y: np.ndarray) -> np.ndarr
     if job == "early stopping":
         params["disable_default_eval_metric"] = True
         watching = {
-            "evals": [(xgb.QuantileDMatrix(X[N_ROWS:], ref=training), "held out")],
+            "evals": [(xgb.QuantileDMatrix(X[N_ROWS:], ref=training), "validation")],
             "custom_metric": lambda pred, _: ("loss", float(mean_loss(pred, y[N_ROWS:]))),
             "early_stopping_rounds": PATIENCE,
             "verbose_eval": False,

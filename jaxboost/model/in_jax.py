@@ -34,7 +34,7 @@ AddRounds = Callable[[Features, Margins], Float[Array, "outputs rows"]]
 class _PaddedTrees(NamedTuple):
     """Trees that are padded to one size, so that JAX can loop over the leading axes."""
 
-    routes: Int32[Array | np.ndarray, "*trees nodes columns"]
+    splits: Int32[Array | np.ndarray, "*trees nodes columns"]
     values: Float[Array | np.ndarray, "*trees nodes width"]
 
 
@@ -83,7 +83,7 @@ def tree_rounds(contents: Contents, n_rounds: int, dtype: np.dtype | None = None
         raise ValueError("this model needs float64; turn on JAX's x64 mode")
     cuts = device_cuts(binned.cuts, contents.schema, dtype)
     rounds = _PaddedTrees(
-        routes=_pad_by_round(binned.splits, forest, n_rounds, contents.trees_per_round),
+        splits=_pad_by_round(binned.splits, forest, n_rounds, contents.trees_per_round),
         values=_pad_by_round(forest.value, forest, n_rounds, contents.trees_per_round),
     )
     return functools.partial(_add_tree_rounds, choose_kernels(), cuts, rounds)

@@ -117,7 +117,7 @@ def track_intercept(
 
 
 def choose_intercept(
-    loss: BoundLoss, data: Targets, n_outputs: int, base_score: object
+    loss: BoundLoss, data: Targets, n_outputs: int, base_score: PyTree
 ) -> Float[np.ndarray, " outputs"]:
     """Check the user's `base_score`, or fit an intercept if there is none."""
     if base_score is None:
