@@ -2,8 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 import numpy as np
 
@@ -45,9 +45,11 @@ class Metric:
         conventions.takes_labels_first(self.fn)  # refuses a scorer
 
     def names_taken(self, offered: Iterable[str]) -> set[str]:
+        """Find those of the offered keywords that the function takes."""
         return keywords_taken(self.fn, offered, 2) - conventions.fixed_keywords(self.fn)
 
-    def score(self, pred: Predictions, y: Labels, keywords: Mapping[str, Any]) -> float:
+    def score(self, pred: Predictions, y: Labels, keywords: Mapping[str, object]) -> float:
+        """Call the function, with those of the keywords that it takes."""
         taken = {name: keywords[name] for name in self.names_taken(keywords)}
         value = np.asarray(conventions.call_metric(self.fn, pred, y, taken))
         if value.size != 1:
@@ -56,6 +58,9 @@ class Metric:
             )
         return float(value.item())
 
+
+MetricLike = str | Metric | Callable[..., Any]
+Metrics = MetricLike | Sequence[MetricLike] | Mapping[str, MetricLike]
 
 _BUILT_IN = {
     "rmse": Metric(RowMean(row_means.squared, is_root=True), maximize=False),
@@ -83,7 +88,7 @@ _BUILT_IN = {
     "concordance": Metric(scores.concordance, maximize=True),
 }
 # What the number in a name such as "ndcg@10" sets.
-_NUMBER_IS = {
+_KEYWORD_OF_NUMBER = {
     **dict.fromkeys(("ndcg", "map", "pre"), "at"),
     **dict.fromkeys(("quantile", "expectile"), "alpha"),
     **dict.fromkeys(("tweedie-deviance", "tweedie-nloglik"), "power"),
@@ -96,7 +101,7 @@ _ROW_MEANS_WITH_A_NUMBER: dict[str, Callable[..., RowMean]] = {
 }
 _RANGES = {"at": (0, np.inf), "alpha": (0, 1), "delta": (0, np.inf)}
 _AREAS = (scores.auc, scores.aucpr)
-_OF_ORDER = (
+_RANK_METRICS = (
     *_AREAS,
     query_scores.ndcg,
     query_scores.mean_average_precision,
@@ -105,6 +110,7 @@ _OF_ORDER = (
 
 
 def _number_in(name: str, keyword: str, text: str) -> float:
+    """Read the number after the "@" in a metric's name, and check its range."""
     low, high = _RANGES.get(keyword, (-np.inf, np.inf))
     try:
         number = float(text)
@@ -116,16 +122,16 @@ def _number_in(name: str, keyword: str, text: str) -> float:
 
 
 def _built_in(name: str) -> Metric:
-    """The metric for a name such as "rmse", "error@0.7" or "ndcg@10-"."""
+    """Make the metric for a name such as "rmse", "error@0.7" or "ndcg@10-"."""
     keywords: dict[str, float] = {}
     stem, has_number, number = name.removesuffix("-").partition("@")
     if name.endswith("-"):
         keywords["if_irrelevant"] = 0
-    is_known = stem in (_NUMBER_IS if has_number else _BUILT_IN)
-    if not is_known or (keywords and stem not in ("ndcg", "map")):
+    is_built_in = stem in (_KEYWORD_OF_NUMBER if has_number else _BUILT_IN)
+    if not is_built_in or (keywords and stem not in ("ndcg", "map")):
         raise ValueError(f"unknown metric {name!r}; {suggestion(name, [LOSS, *_BUILT_IN])}")
     if has_number:
-        keywords[_NUMBER_IS[stem]] = _number_in(name, _NUMBER_IS[stem], number)
+        keywords[_KEYWORD_OF_NUMBER[stem]] = _number_in(name, _KEYWORD_OF_NUMBER[stem], number)
     metric = _BUILT_IN[stem]
     if not keywords:
         return metric
@@ -134,7 +140,8 @@ def _built_in(name: str) -> Metric:
     return dataclasses.replace(metric, fn=functools.partial(metric.fn, **keywords))
 
 
-def _resolve(metric: Any, name: str | None) -> Metric:
+def _resolve(metric: MetricLike, name: str | None) -> Metric:
+    """Turn a name or a function into a `Metric` that has a name."""
     if isinstance(metric, str):
         return dataclasses.replace(_built_in(metric), name=name or metric)
     if not isinstance(metric, Metric):
@@ -147,7 +154,7 @@ def _resolve(metric: Any, name: str | None) -> Metric:
 
 
 def refuse_pooled_queries(metrics: Mapping[str, Metric]) -> None:
-    """For data in groups, where XGBoost gives another number under the same name."""
+    """Refuse the areas under curves, which XGBoost takes within groups under the same names."""
     for name, metric in metrics.items():
         if metric.fn in _AREAS:
             raise ValueError(
@@ -158,34 +165,46 @@ def refuse_pooled_queries(metrics: Mapping[str, Metric]) -> None:
 
 
 def suited_to(objective: Objective, metrics: Mapping[str, Metric]) -> dict[str, Metric]:
-    """The metrics, with those built-in ones adapted that depend on the objective."""
+    """Adapt those built-in metrics that depend on the objective, and keep the others."""
     if objective.coupling == "group":
         refuse_pooled_queries(metrics)
 
     def suited(metric: Metric) -> Metric:
         if metric.fn is loss_scores.aft:
             return dataclasses.replace(metric, fn=loss_scores.aft_under(objective))
-        if objective.inverse_link is is_positive and conventions.unwrapped(metric.fn) in _OF_ORDER:
+        if (
+            objective.inverse_link is is_positive
+            and conventions.unwrapped(metric.fn) in _RANK_METRICS
+        ):
             return dataclasses.replace(metric, on="margin")  # the classes would nearly all tie
         return metric
 
     return {name: suited(metric) for name, metric in metrics.items()}
 
 
-def resolve_metrics(metrics: Any, watched: Any) -> tuple[dict[str, Metric], str]:
-    """The metrics other than the loss by name, and the name of the one for early stopping."""
+def _with_names(metrics: Metrics | None) -> list[tuple[str | None, MetricLike]]:
+    """Pair each metric with the name that the user gave it, if any."""
+    if metrics is None:
+        return []
     if isinstance(metrics, Mapping):
-        named = list(metrics.items())
-    else:
-        listed = (
-            [] if metrics is None else metrics if isinstance(metrics, list | tuple) else [metrics]
-        )
-        named = [(None, metric) for metric in listed]
-    resolved: dict[str, Metric] = {}
-    watched_name = LOSS if watched is None else watched if isinstance(watched, str) else None
+        return list(metrics.items())
+    if isinstance(metrics, list | tuple):
+        return [(None, metric) for metric in metrics]
+    return [(None, cast(MetricLike, metrics))]
 
-    def add(given: Any, name: str | None) -> str:
-        metric = _resolve(given, name)
+
+def resolve_metrics(
+    metrics: Metrics | None, watched: MetricLike | None
+) -> tuple[dict[str, Metric], str]:
+    """Resolve the metrics, and the one that early stopping watches, which is added if need be.
+
+    Returns:
+        The metrics other than the loss, by name, and the name of the one that is watched.
+    """
+    resolved: dict[str, Metric] = {}
+
+    def add(requested: MetricLike, name: str | None) -> str:
+        metric = _resolve(requested, name)
         if metric.name in (LOSS, *resolved):
             raise ValueError(
                 f"two metrics are called {metric.name!r}; pass a dict of them to name them"
@@ -193,10 +212,14 @@ def resolve_metrics(metrics: Any, watched: Any) -> tuple[dict[str, Metric], str]
         resolved[str(metric.name)] = metric
         return str(metric.name)
 
-    for name, given in named:
-        if given != LOSS:
-            added = add(given, name)
-            watched_name = added if given is watched else watched_name
+    if watched is None:
+        watched = LOSS
+    watched_name = watched if isinstance(watched, str) else None
+    for name, requested in _with_names(metrics):
+        if requested != LOSS:
+            added_name = add(requested, name)
+            if requested is watched:
+                watched_name = added_name
     if watched_name not in (LOSS, *resolved):
         watched_name = add(watched, None)
     if watched_name != LOSS and resolved[watched_name].maximize is None:

@@ -7,11 +7,12 @@ the mean over all of their orders, so that the order of the data cannot flatter 
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Float, Int64
+from jaxtyping import Float, Int, Int64
 
 from jaxboost.training.metrics.scores import Labels, Predictions, Weights
 
 ByPlace = Float[np.ndarray, " places"]
+GroupIds = Int[np.ndarray, " rows"]
 ByGroup = Float[np.ndarray, " groups"]
 
 _XGBOOST_CUTOFF = 32  # the rows of a group that XGBoost scores if the name has no "@"
@@ -29,6 +30,7 @@ class _Ranking(NamedTuple):
         return np.bincount(self.group, values)
 
     def sum_of_tie(self, values: np.ndarray) -> ByPlace:
+        """Give each place the sum over the places that tie with it."""
         return np.bincount(self.tie, values)[self.tie]
 
     def mean_of_tie(self, values: np.ndarray) -> ByPlace:
@@ -41,7 +43,8 @@ class _Ranking(NamedTuple):
         return float(np.average(scores, weights=weight))
 
 
-def _ranking(name: str, pred: Predictions, group: np.ndarray | None) -> _Ranking:
+def _ranking(name: str, pred: Predictions, group: GroupIds | None) -> _Ranking:
+    """Rank the rows within their groups. `name` is the metric's, for errors."""
     if group is None:
         raise ValueError(f"{name} needs data with group=")
     if pred.ndim != 1:
@@ -50,7 +53,7 @@ def _ranking(name: str, pred: Predictions, group: np.ndarray | None) -> _Ranking
     rows = np.lexsort((-pred, group))
     rank = np.arange(len(rows)) - (np.cumsum(sizes) - sizes)[group[rows]]
     starts_tie = (rank == 0) | (pred[rows] != np.roll(pred[rows], 1))
-    return _Ranking(rows, group[rows], rank, np.cumsum(starts_tie) - 1)
+    return _Ranking(rows=rows, group=group[rows], rank=rank, tie=np.cumsum(starts_tie) - 1)
 
 
 def _relevance(name: str, y: Labels) -> Float[np.ndarray, " rows"]:
@@ -59,40 +62,43 @@ def _relevance(name: str, y: Labels) -> Float[np.ndarray, " rows"]:
     return y.astype(np.float64)
 
 
-def _shares(found: ByGroup, possible: ByGroup, if_irrelevant: float) -> ByGroup:
-    return np.divide(found, possible, out=np.full_like(found, if_irrelevant), where=possible > 0)
+def _shares(achieved: ByGroup, possible: ByGroup, if_irrelevant: float) -> ByGroup:
+    """Divide each group's score by its best possible one, unless that is 0."""
+    return np.divide(
+        achieved, possible, out=np.full_like(achieved, if_irrelevant), where=possible > 0
+    )
 
 
 def ndcg(
     pred: Predictions,
     y: Labels,
-    group: np.ndarray | None = None,
+    group: GroupIds | None = None,
     sample_weight: Weights = None,
     *,
     at: float = np.inf,
     if_irrelevant: float = 1,
 ) -> float:
-    """Normalised discounted cumulative gain, with gains 2**y - 1.
+    """Compute the normalised discounted cumulative gain, with gains 2**y - 1.
 
     A group with nothing relevant scores `if_irrelevant`.
     """
     ranking = _ranking("ndcg", pred, group)
     gain = 2.0 ** y[ranking.rows].astype(np.float64) - 1
     discount = np.where(ranking.rank < at, 1 / np.log2(ranking.rank + 2), 0)
-    found = ranking.sum_by_group(gain * ranking.mean_of_tie(discount))
+    achieved = ranking.sum_by_group(gain * ranking.mean_of_tie(discount))
     ideal = ranking.sum_by_group(gain[np.lexsort((-gain, ranking.group))] * discount)
-    return ranking.mean_of_groups(_shares(found, ideal, if_irrelevant), sample_weight)
+    return ranking.mean_of_groups(_shares(achieved, ideal, if_irrelevant), sample_weight)
 
 
 def precision(
     pred: Predictions,
     y: Labels,
-    group: np.ndarray | None = None,
+    group: GroupIds | None = None,
     sample_weight: Weights = None,
     *,
     at: float = _XGBOOST_CUTOFF,
 ) -> float:
-    """The share of a group's first `at` rows that are relevant."""
+    """Compute the share of a group's first `at` rows that are relevant."""
     ranking = _ranking("pre", pred, group)
     chance = ranking.mean_of_tie(_relevance("pre", y)[ranking.rows])
     is_shown = ranking.rank < at
@@ -103,15 +109,16 @@ def precision(
 def mean_average_precision(
     pred: Predictions,
     y: Labels,
-    group: np.ndarray | None = None,
+    group: GroupIds | None = None,
     sample_weight: Weights = None,
     *,
     at: float = _XGBOOST_CUTOFF,
     if_irrelevant: float = 1,
 ) -> float:
-    """The mean of the precision at each relevant row among a group's first `at`."""
+    """Compute the mean of the precision at each relevant row among a group's first `at`."""
     ranking = _ranking("map", pred, group)
-    relevant, places = _relevance("map", y)[ranking.rows], np.arange(len(y))
+    relevant = _relevance("map", y)[ranking.rows]
+    places = np.arange(len(y))
     start_of_tie = np.searchsorted(ranking.tie, ranking.tie)
     hits_before = np.cumsum(relevant) - relevant
     hits_before_tie = hits_before[start_of_tie] - hits_before[places - ranking.rank]
@@ -120,6 +127,6 @@ def mean_average_precision(
     other_places = np.maximum(np.bincount(ranking.tie)[ranking.tie] - 1, 1)
     hits = hits_before_tie + (places - start_of_tie) * other_hits / other_places + 1
     terms = ranking.mean_of_tie(relevant) * hits / (ranking.rank + 1)
-    found = ranking.sum_by_group(terms * (ranking.rank < at))
+    achieved = ranking.sum_by_group(terms * (ranking.rank < at))
     possible = np.minimum(ranking.sum_by_group(relevant), at)
-    return ranking.mean_of_groups(_shares(found, possible, if_irrelevant), sample_weight)
+    return ranking.mean_of_groups(_shares(achieved, possible, if_irrelevant), sample_weight)

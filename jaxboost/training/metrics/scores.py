@@ -12,10 +12,19 @@ Predictions = Float[np.ndarray, "rows *entry"]
 Labels = Real[np.ndarray, "rows *label"]
 Weights = Float[np.ndarray, " rows"] | None
 
+# The total weight of the rows of one class that score at least each threshold, from the highest.
+Cumulative = Float[np.ndarray, " thresholds"]
+
+
+def dense_ranks(values: Real[np.ndarray, " rows"]) -> Int64[np.ndarray, " rows"]:
+    """Number the distinct values 0, 1, 2 and so on from the least, and give each row's number."""
+    _, ranks = np.unique(values, return_inverse=True)
+    return ranks
+
 
 def _area(
     name: str,
-    area: Callable[[np.ndarray, np.ndarray], float],
+    area: Callable[[Cumulative, Cumulative], float],
     pred: Predictions,
     y: Labels,
     sample_weight: Weights,
@@ -26,41 +35,44 @@ def _area(
     """
     refuse_classes(name, pred)
     if pred.ndim > 1:
-        columns = (
-            y.T
-            if y.ndim > 1
-            else as_classes(np, name, pred, y) == np.arange(pred.shape[1])[:, None]
-        )
-        present = [
-            (own, labels) for own, labels in zip(pred.T, columns, strict=True) if (labels > 0).any()
+        if y.ndim > 1:
+            label_columns = y.T
+        else:
+            label_columns = as_classes(np, name, pred, y) == np.arange(pred.shape[1])[:, None]
+        areas = [
+            _area(name, area, scores, labels, sample_weight)
+            for scores, labels in zip(pred.T, label_columns, strict=True)
+            if (labels > 0).any()
         ]
-        return float(
-            np.mean([_area(name, area, own, labels, sample_weight) for own, labels in present])
-        )
-    as_shares(np, name, y)
-    order = np.flatnonzero(~np.isnan(y))
-    order = order[np.argsort(-pred[order])]
-    ranked, weight = pred[order], 1.0 if sample_weight is None else sample_weight[order]
-    ends = np.append(np.flatnonzero(ranked[1:] != ranked[:-1]), len(order) - 1)
+        return float(np.mean(areas))
+    as_shares(np, name, y)  # checks their range
+    labelled = np.flatnonzero(~np.isnan(y))
+    order = labelled[np.argsort(-pred[labelled])]
+    ranked = pred[order]
+    weight = 1.0 if sample_weight is None else sample_weight[order]
+    # No threshold can part rows of equal score, so the curve has a point only after the last.
+    ends_of_ties = np.append(np.flatnonzero(ranked[1:] != ranked[:-1]), len(order) - 1)
     positive = y[order].astype(np.float64)
-    positives, negatives = (
-        np.cumsum(positive * weight)[ends],
-        np.cumsum((1 - positive) * weight)[ends],
-    )
+    positives = np.cumsum(positive * weight)[ends_of_ties]
+    negatives = np.cumsum((1 - positive) * weight)[ends_of_ties]
     if positives[-1] == 0 or negatives[-1] == 0:
         raise ValueError(f"{name} needs both positive and negative labels")
     return float(area(np.append(0, positives), np.append(0, negatives)))
 
 
 def auc(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    def area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """Compute the area under the ROC curve."""
+
+    def area(positives: Cumulative, negatives: Cumulative) -> float:
         return float(np.trapezoid(positives / positives[-1], negatives / negatives[-1]))
 
     return _area("auc", area, pred, y, sample_weight)
 
 
 def aucpr(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
-    def area(positives: np.ndarray, negatives: np.ndarray) -> float:
+    """Compute the area under the curve of precision against recall, as average precision."""
+
+    def area(positives: Cumulative, negatives: Cumulative) -> float:
         precision = positives[1:] / (positives + negatives)[1:]
         return float(np.sum(precision * np.diff(positives)) / positives[-1])
 
@@ -70,7 +82,7 @@ def aucpr(pred: Predictions, y: Labels, sample_weight: Weights = None) -> float:
 def _earlier_weight(
     keys: Int64[np.ndarray, " rows"], weight: Float[np.ndarray, " rows"]
 ) -> Float[np.ndarray, " rows"]:
-    """For each row, the weight of the rows before it that have the same key."""
+    """Sum, for each row, the weights of the rows before it that have the same key."""
     order = np.argsort(keys, kind="stable")
     running = np.cumsum(weight[order]) - weight[order]
     earlier = np.empty_like(running)
@@ -81,16 +93,22 @@ def _earlier_weight(
 def concordance(
     pred: Predictions, y: Labels, sample_weight: Weights = None, event: np.ndarray | None = None
 ) -> float:
-    """Harrell's C for risks, with labels as for `objectives.cox`."""
+    """Compute Harrell's C: the share of comparable pairs in which the riskier row fails first.
+
+    The labels are as for `objectives.cox`. A tie in risk counts as a half.
+    """
     times, events = times_and_events(y, event)
     happened = events > 0
     # In this order, an event is comparable with exactly the rows whose moment comes before its own.
-    latest_first = np.unique(-np.abs(times.astype(np.float64)), return_inverse=True)[1]
-    moment = np.unique(2 * latest_first + happened, return_inverse=True)[1]
-    risk = np.unique(pred, return_inverse=True)[1]
+    latest_first = dense_ranks(-np.abs(times.astype(np.float64)))
+    moment = dense_ranks(2 * latest_first + happened)
+    risk = dense_ranks(pred)
     order = np.lexsort((-risk, moment))
-    moment, risk = moment[order], risk[order]
+    moment = moment[order]
+    risk = risk[order]
     weight = np.ones(len(y)) if sample_weight is None else sample_weight[order].astype(np.float64)
+    # An earlier row has a lower risk if, at the first bit in which they differ, it has the 0.
+    # Counting those bit by bit avoids looking at every pair.
     lower = np.zeros(len(y))
     for bit in range(int(risk.max()).bit_length()):
         is_high = risk >> bit & 1
