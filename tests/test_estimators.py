@@ -1,6 +1,7 @@
 """The estimators inside scikit-learn."""
 
 import dataclasses
+import inspect
 import pickle
 import warnings
 
@@ -24,6 +25,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import jaxboost as jb
+from jaxboost.training.reference import entries
 from tests.support import assert_same_trees, classification, regression, squared, table
 
 QUICK = {"n_estimators": 10, "learning_rate": 0.5, "max_depth": 3}
@@ -39,6 +41,22 @@ def test_scikit_learns_checks(estimator, check):
     # This one asks for seven digits, which float32 does not have.
     with jax.enable_x64("sample_weight_equivalence" in check.func.__name__):
         check(estimator)
+
+
+@pytest.mark.parametrize("estimator", [jb.JaxBoostRegressor, jb.JaxBoostClassifier])
+def test_every_parameter_of_train_is_declared_with_its_type(estimator):
+    declared = dict(inspect.signature(estimator).parameters)
+    for entry in entries():
+        parameter = declared.pop(entry.name)
+        types = set(parameter.annotation.split(" | ")) - {"np.random.RandomState"}
+        assert types == {*entry.type.split(" | "), "None"}, entry.name
+        assert parameter.default is None
+        assert f"{entry.name} ({entry.type}): " in " ".join(estimator.__doc__.split())
+    assert set(declared) - {"class_weight"} == {
+        *("objective", "metrics", "callbacks", "verbose", "n_jobs"),
+        *("eval_metric", "importance_type", "extra_columns", "base_margin_column"),
+        "validation_fraction",
+    }
 
 
 def test_search_in_a_pipeline_on_two_processes():

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
-from typing import Any, Self
+from collections.abc import Hashable, Mapping
+from typing import Self
 
 import numpy as np
 from jaxtyping import Float, Int64
+from numpy.typing import ArrayLike
 from scipy import special
 from sklearn.base import ClassifierMixin
 from sklearn.metrics import accuracy_score
@@ -15,38 +17,43 @@ from sklearn.utils.validation import check_is_fitted
 from jaxboost import objectives
 from jaxboost.data import arrays
 from jaxboost.data.dataset import Dataset
-from jaxboost.estimators.base import Booster
+from jaxboost.estimators.base import Booster, EvalSetArgument, PerEvalSet
 from jaxboost.estimators.labels import Classes, as_labels, classes_of, weights_by_code
-from jaxboost.estimators.row_data import RowData
+from jaxboost.estimators.row_data import Extras, RowData, Table
 from jaxboost.estimators.suitability import require_class_scores
-from jaxboost.model.model import Rounds
+from jaxboost.model.model import Model, Rounds
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, resolve_objective
 from jaxboost.objectives.objective import Objective
 from jaxboost.training.inputs import EvaluationRows
+from jaxboost.training.reference import add_parameters_to_help
 
 ByClass = Float[np.ndarray, "rows classes"]
 
 _LINKS_OF_LOGITS = ("argmax", "is_positive", "sigmoid", "softmax")
 
 
-def _gives_probabilities(classifier: Any) -> bool:
+def _gives_probabilities(classifier: "JaxBoostClassifier") -> bool:
+    """Whether `predict_proba` is available, which it is not under the hinge loss."""
     link = classifier.model_.contents.link if hasattr(classifier, "model_") else None
     return not (link and link.name == "is_positive") and classifier.objective != "binary:hinge"
 
 
 def _with_class_weights(
-    sample_weight: Any, codes: Int64[np.ndarray, " rows"], class_weights: np.ndarray | None
-) -> Any:
+    sample_weight: ArrayLike | None,
+    codes: Int64[np.ndarray, " rows"],
+    class_weights: np.ndarray | None,
+) -> ArrayLike | None:
+    """Multiply each row's weight by that of its class."""
     if class_weights is None:
         return sample_weight
-    given = 1 if sample_weight is None else arrays.as_weights(sample_weight, len(codes))
-    return given * class_weights[codes]
+    row_weights = 1 if sample_weight is None else arrays.as_weights(sample_weight, len(codes))
+    return row_weights * class_weights[codes]
 
 
 def _encoded(
     rows: EvaluationRows | Dataset, classes: Classes, class_weights: np.ndarray | None
 ) -> EvaluationRows | Dataset:
-    """An evaluation set with its labels and weights treated as those of training are."""
+    """Encode an evaluation set's labels and weigh its classes, as for the training set."""
     if isinstance(rows, EvaluationRows):
         codes = classes.encoded("eval_set's y", as_labels(rows.y))
         weight = _with_class_weights(rows.sample_weight, codes, class_weights)
@@ -55,8 +62,11 @@ def _encoded(
         raise ValueError("eval_set can be a Dataset only if the classes are 0, 1, 2 and so on")
     if class_weights is None:
         return rows
-    weighted, codes = copy.copy(rows), classes.encoded("eval_set's y", rows.y)
-    weighted.sample_weight = _with_class_weights(rows.sample_weight, codes, class_weights)
+    codes = classes.encoded("eval_set's y", rows.y)
+    weighted = copy.copy(rows)
+    weighted.sample_weight = np.asarray(
+        _with_class_weights(rows.sample_weight, codes, class_weights)
+    )
     return weighted
 
 
@@ -71,10 +81,12 @@ class JaxBoostClassifier(ClassifierMixin, Booster):
     which weighs evaluation sets too.
     """
 
-    class_weight: Any = None
+    class_weight: Mapping[Hashable, float] | str | None = None
 
     def _objective(self, codes: np.ndarray, n_classes: int) -> Objective:
-        objective, n_classes = self.objective, max(n_classes, 2)
+        """Resolve the objective, with as many outputs as the classes need."""
+        objective = self.objective
+        n_classes = max(n_classes, 2)
         options = {name: getattr(self, name) for name in OBJECTIVE_OPTIONS}
         is_sized_by_classes = callable(objective) or str(objective).startswith("multi:")
         if objective is None:
@@ -85,20 +97,20 @@ class JaxBoostClassifier(ClassifierMixin, Booster):
 
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: Table,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
         *,
-        eval_set: Any = None,
-        extras: Any = None,
-        group: Any = None,
-        base_margin: Any = None,
-        init_model: Any = None,
+        eval_set: EvalSetArgument | None = None,
+        extras: Extras | None = None,
+        group: ArrayLike | None = None,
+        base_margin: ArrayLike | None = None,
+        init_model: Booster | Model | None = None,
         verbose: bool | int | None = None,
-        sample_weight_eval_set: Any = None,
-        base_margin_eval_set: Any = None,
+        sample_weight_eval_set: PerEvalSet | None = None,
+        base_margin_eval_set: PerEvalSet | None = None,
     ) -> Self:
-        """As `JaxBoostRegressor.fit`. A classifier that is continued hands on its classes."""
+        """Fit as `JaxBoostRegressor.fit` does. A continued classifier hands on its classes."""
         self._require_labels(y)
         labels = as_labels(y, warn=True)
         if isinstance(init_model, JaxBoostClassifier):
@@ -106,13 +118,16 @@ class JaxBoostClassifier(ClassifierMixin, Booster):
             classes = Classes(init_model.classes_, init_model.class_codes_)
         else:
             classes = classes_of(y, labels)
-        codes, class_weights = classes.encoded("y", labels), None
+        codes = classes.encoded("y", labels)
+        class_weights = None
         if self.class_weight is not None:
             class_weights = weights_by_code(self.class_weight, classes, labels)
         weight = _with_class_weights(sample_weight, codes, class_weights)
         data = self._training_set(RowData(X, extras, base_margin), codes, weight, group)
-        given = self._evaluation_sets(eval_set, sample_weight_eval_set, base_margin_eval_set)
-        eval_sets = {name: _encoded(rows, classes, class_weights) for name, rows in given.items()}
+        unencoded = self._evaluation_sets(eval_set, sample_weight_eval_set, base_margin_eval_set)
+        eval_sets = {
+            name: _encoded(rows, classes, class_weights) for name, rows in unencoded.items()
+        }
         objective = self._objective(codes, len(classes.labels))
         require_class_scores(objective, data)
         # The objective has these already. `curvature` is passed on since updates depend on it.
@@ -133,7 +148,7 @@ class JaxBoostClassifier(ClassifierMixin, Booster):
         return link is None or link.name in _LINKS_OF_LOGITS
 
     def _by_class(self, by_code: np.ndarray) -> ByClass:
-        """Columns in the order of `classes_`."""
+        """Put columns that are in the order of the codes in that of `classes_`."""
         if by_code.ndim != 2 or by_code.shape[1] != max(len(self.classes_), 2):
             raise ValueError(
                 f"there are {len(self.classes_)} classes, but the objective gives no score for each"
@@ -144,37 +159,37 @@ class JaxBoostClassifier(ClassifierMixin, Booster):
         if self._is_in_logits():
             logits = self._predict(rows, True, iteration_range)
             is_binary = logits.ndim == 1
-            found = special.expit([-logits, logits]).T if is_binary else special.softmax(logits, 1)
+            scores = special.expit([-logits, logits]).T if is_binary else special.softmax(logits, 1)
         else:
             # A link such as the identity can overshoot.
-            found = np.maximum(self._predict(rows, False, iteration_range), 0)
-            if found.ndim == 1:
-                found = np.c_[np.maximum(1 - found, 0), found]
-        found = self._by_class(found)
-        found[~found.any(axis=1)] = 1
-        return found / found.sum(axis=1, keepdims=True)
+            scores = np.maximum(self._predict(rows, False, iteration_range), 0)
+            if scores.ndim == 1:
+                scores = np.c_[np.maximum(1 - scores, 0), scores]
+        scores = self._by_class(scores)
+        scores[~scores.any(axis=1)] = 1
+        return scores / scores.sum(axis=1, keepdims=True)
 
     @available_if(_gives_probabilities)
     def predict_proba(
         self,
-        X: Any,
+        X: Table,
         *,
-        extras: Any = None,
-        base_margin: Any = None,
+        extras: Extras | None = None,
+        base_margin: ArrayLike | None = None,
         iteration_range: Rounds = None,
     ) -> ByClass:
-        """The probability of each of `classes_`."""
+        """Predict the probability of each of `classes_`."""
         return self._probabilities(self._for_prediction(X, extras, base_margin), iteration_range)
 
     def decision_function(
         self,
-        X: Any,
+        X: Table,
         *,
-        extras: Any = None,
-        base_margin: Any = None,
+        extras: Extras | None = None,
+        base_margin: ArrayLike | None = None,
         iteration_range: Rounds = None,
     ) -> Float[np.ndarray, "rows *classes"]:
-        """The margins; or, behind a link of your own, the log-odds or log-probabilities."""
+        """Predict the margins; or, behind your own link, the log-odds or log-probabilities."""
         rows = self._for_prediction(X, extras, base_margin)
         if len(self.classes_) == 1:
             margins = self._predict(rows, True, iteration_range)
@@ -189,25 +204,28 @@ class JaxBoostClassifier(ClassifierMixin, Booster):
 
     def predict(
         self,
-        X: Any,
+        X: Table,
         *,
-        extras: Any = None,
-        base_margin: Any = None,
+        extras: Extras | None = None,
+        base_margin: ArrayLike | None = None,
         iteration_range: Rounds = None,
     ) -> np.ndarray:
-        """The likeliest of `classes_` for each row."""
+        """Predict the likeliest of `classes_` for each row."""
         rows = self._for_prediction(X, extras, base_margin)
         return self.classes_[self._probabilities(rows, iteration_range).argmax(axis=1)]
 
     def score(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: Table,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
         *,
-        extras: Any = None,
-        base_margin: Any = None,
+        extras: Extras | None = None,
+        base_margin: ArrayLike | None = None,
     ) -> float:
-        """The accuracy of the predictions."""
+        """Compute the accuracy of the predictions."""
         predictions = self.predict(X, extras=extras, base_margin=base_margin)
         return float(accuracy_score(as_labels(y), predictions, sample_weight=sample_weight))
+
+
+add_parameters_to_help(JaxBoostClassifier)

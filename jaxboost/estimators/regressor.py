@@ -1,23 +1,26 @@
 """The regressor."""
 
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from jaxtyping import Float
+from numpy.typing import ArrayLike
 from sklearn.base import RegressorMixin
 from sklearn.metrics import r2_score
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_array
 
 from jaxboost.data import arrays
-from jaxboost.estimators.base import Booster
-from jaxboost.estimators.row_data import RowData
-from jaxboost.model.model import Rounds
+from jaxboost.estimators.base import Booster, EvalSetArgument, PerEvalSet
+from jaxboost.estimators.row_data import Extras, RowData, Table
+from jaxboost.model.model import Model, Rounds
+from jaxboost.training.reference import add_parameters_to_help
 
 
 class JaxBoostRegressor(RegressorMixin, Booster):
     """Boosted trees for any objective, by default squared error. `model_` is the fitted `Model`.
 
-    It takes the parameters of `train`, and these:
+    It takes the parameters of `train`, for which None stands for the default, and these:
 
     - `validation_fraction`: the share of rows to stop on, if there is `early_stopping_rounds` but
       no `eval_set`.
@@ -26,25 +29,25 @@ class JaxBoostRegressor(RegressorMixin, Booster):
     - `eval_metric`, `importance_type`: as in XGBoost.
     """
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
     def fit(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: Table,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
         *,
-        eval_set: Any = None,
-        extras: Any = None,
-        group: Any = None,
-        base_margin: Any = None,
-        init_model: Any = None,
+        eval_set: EvalSetArgument | None = None,
+        extras: Extras | None = None,
+        group: ArrayLike | None = None,
+        base_margin: ArrayLike | None = None,
+        init_model: Booster | Model | None = None,
         verbose: bool | int | None = None,
-        sample_weight_eval_set: Any = None,
-        base_margin_eval_set: Any = None,
+        sample_weight_eval_set: PerEvalSet | None = None,
+        base_margin_eval_set: PerEvalSet | None = None,
     ) -> Self:
         """Fit the trees. The arguments are those of `train`, but for these.
 
@@ -68,27 +71,30 @@ class JaxBoostRegressor(RegressorMixin, Booster):
 
     def predict(
         self,
-        X: Any,
+        X: Table,
         *,
-        extras: Any = None,
-        base_margin: Any = None,
+        extras: Extras | None = None,
+        base_margin: ArrayLike | None = None,
         output_margin: bool = False,
         iteration_range: Rounds = None,
     ) -> Float[np.ndarray, "rows *entry"]:
-        """As `Model.predict`."""
+        """Predict for each row, as `Model.predict` does."""
         rows = self._for_prediction(X, extras, base_margin)
         return self._predict(rows, output_margin, iteration_range)
 
     def score(
         self,
-        X: Any,
-        y: Any,
-        sample_weight: Any = None,
+        X: Table,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
         *,
-        extras: Any = None,
-        base_margin: Any = None,
+        extras: Extras | None = None,
+        base_margin: ArrayLike | None = None,
     ) -> float:
-        """The R² of the predictions."""
+        """Compute the R² of the predictions."""
         predictions = self.predict(X, extras=extras, base_margin=base_margin)
         labels = arrays.as_numbers("y", y)
         return float(r2_score(labels, predictions, sample_weight=sample_weight))
+
+
+add_parameters_to_help(JaxBoostRegressor)

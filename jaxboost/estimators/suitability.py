@@ -25,10 +25,12 @@ def _pushes_classes_apart(objective: Objective, data: Dataset) -> bool:
     hyper = objective.hyper or {}
     hyper = {name: hyper[name] for name in objective.names_taken(hyper)}
     objective = dataclasses.replace(objective, hyper=hyper)
-    margins, codes = np.array([-_NEAR_ZERO, _NEAR_ZERO]), np.array([0, 1])
+    margins = np.array([-_NEAR_ZERO, _NEAR_ZERO])
+    codes = np.array([0, 1])
     with jax.debug_nans(False):
-        gradient = np.ravel(derivatives(objective, margins, codes, extras=extras)[0])
-    return bool(gradient[0] >= 0 >= gradient[1])
+        gradient, _ = derivatives(objective, margins, codes, extras=extras)
+    of_class_0, of_class_1 = np.ravel(gradient)
+    return bool(of_class_0 >= 0 >= of_class_1)
 
 
 def require_class_scores(objective: Objective, data: Dataset) -> None:
