@@ -1,6 +1,8 @@
 """Sweeps and ablations against the same fits run alone."""
 
+import dataclasses
 import sqlite3
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import matplotlib.pyplot as plt
@@ -12,9 +14,11 @@ from sklearn.model_selection import KFold, TimeSeriesSplit
 
 import jaxboost as jb
 from jaxboost.studies import tables
+from jaxboost.studies.grid import expand, label
 from jaxboost.training import chunks
 from jaxboost.training.compilation import stages
 from jaxboost.training.fit import Fit
+from jaxboost.training.prepare import prepare
 from tests.support import classification, log_loss, regression, squared
 
 SHORT = {"n_estimators": 40, "early_stopping_rounds": 3, "cv": 3}
@@ -232,3 +236,59 @@ def test_text_stays_text_in_tables():
         r"| [x\](y) \<b\> \*z\* | 50% \& \\ |",
     ]
     assert r"50\% \& \textbackslash{} \\" in tables.as_latex(cells)
+
+
+class Damped:
+    """Newton's update with a constant added to the curvature."""
+
+    def __init__(self, damping):
+        self.damping = damping
+
+    def init(self, loss, margins):
+        return ()
+
+    def approximate(self, loss, margins, state, hyper):
+        terms = loss.expand(margins)
+        return jb.Quadratic(terms.gradient, terms.curvature + self.damping), state
+
+    def choose_step(self, loss, margins, fitted, state, hyper):
+        return jb.Step(hyper.learning_rate * fitted.values), state
+
+
+def test_update_objects_are_labelled_and_equal_autos_share_a_preparation(monkeypatch):
+    preparations = []
+    monkeypatch.setattr(
+        "jaxboost.studies.trials.prepare", lambda job: preparations.append(job) or prepare(job)
+    )
+    X, y = regression()
+    options = {"cv": [np.split(np.arange(len(y)), [400])], "n_estimators": 5, "max_depth": 2}
+    updates = [jb.Auto(prior_strength=0), jb.Auto(prior_strength=0), Damped(0.5)]
+    labels = ["Auto(prior_strength=0)", "Auto(prior_strength=0)", "Damped(damping=0.5)"]
+
+    result = jb.sweep(squared, X, y, grid={"update": updates}, **options)
+    assert list(result.table["update"]) == labels
+    assert len(preparations) == 2
+    assert not result.table["diverged"].any()
+
+    ablation = jb.ablate(squared, X, y, arms=updates[1:], baseline=updates[2], tune={}, **options)
+    assert list(ablation.table.index) == labels[1:]
+    assert ablation.baseline == "Damped(damping=0.5)"
+    assert list(ablation.table["score"]) == list(result.table["score"][1:])
+    with pytest.raises(ValueError, match="two arms are called"):
+        jb.ablate(squared, X, y, arms=updates)
+
+
+def test_labels_of_rules_that_are_records():
+    @dataclasses.dataclass
+    class AsDataclass(Damped):
+        damping: float
+
+    class AsTuple(NamedTuple):
+        damping: float
+        init = Damped.init
+        approximate = Damped.approximate
+        choose_step = Damped.choose_step
+
+    assert label(AsDataclass(2)) == "AsDataclass(damping=2)"
+    (choices,) = expand({"update": AsTuple(2)})  # one value, although it is a tuple
+    assert label(choices["update"]) == "AsTuple(damping=2)"

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from jaxboost.studies import tables
 from jaxboost.studies.folds import Split
 
 if TYPE_CHECKING:
+    from matplotlib.axes import Axes
     from matplotlib.figure import Figure
-    from pandas import DataFrame
+    from pandas import DataFrame, Series
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -38,39 +39,49 @@ class Ablation:
     confidence: float
 
     def cells(self) -> list[list[str]]:
-        """The table as text, with two digits of the smallest standard error."""
+        """Write the table as text, beginning with a row of headings."""
+        difference = f"Difference from {self.baseline} [{100 * self.confidence:g}%]"
+        header = ["Arm", f"Test {self.metric}", difference, "Rounds", "Seconds", "Chosen", "Notes"]
+        digits = self._decimal_places()
+        rows = [self._cells_of(str(arm), row, digits) for arm, row in self.table.iterrows()]
+        return [header, *rows]
+
+    def _decimal_places(self) -> int:
+        """Choose enough places for two digits of the smallest standard error."""
         table = self.table
         widths = np.array([*table["standard_error"], *(table["high"] - table["difference"])])
-        known = widths[widths > 0]
-        size = known.min() if len(known) else 1e-3 * np.fmax.reduce([1e-9, *table["score"].abs()])
-        digits = int(np.clip(1 - np.floor(np.log10(size)), 0, 9))
+        positive_widths = widths[widths > 0]
+        if len(positive_widths):
+            resolution = positive_widths.min()
+        else:  # as with a single split
+            resolution = 1e-3 * np.fmax.reduce([1e-9, *table["score"].abs()])
+        return int(np.clip(1 - np.floor(np.log10(resolution)), 0, 9))
 
-        def row(arm: str, own: Any) -> list[str]:
-            if np.isnan(own["score"]):
-                return [arm, "diverged", "", "", "", "", own["notes"]]
-            score, gap = f"{own['score']:.{digits}f}", f"{own['difference']:+z.{digits}f}"
-            if np.isfinite(own["standard_error"]):
-                score += f" ± {own['standard_error']:.{digits}f}"
-                gap += f" [{own['low']:+z.{digits}f}, {own['high']:+z.{digits}f}]"
-            if arm == self.baseline or np.isnan(own["difference"]):
-                gap = ""
-            chosen = ", ".join(f"{name}={value}" for name, value in own["chosen"].items())
-            costs = [f"{own['n_rounds']:.0f}", f"{own['seconds']:.3g}"]
-            return [arm, score, gap, *costs, chosen, own["notes"]]
-
-        gap = f"Difference from {self.baseline} [{100 * self.confidence:g}%]"
-        header = ["Arm", f"Test {self.metric}", gap, "Rounds", "Seconds", "Chosen", "Notes"]
-        return [header, *(row(str(arm), own) for arm, own in table.iterrows())]
+    def _cells_of(self, arm: str, row: "Series", digits: int) -> list[str]:
+        if np.isnan(row["score"]):
+            return [arm, "diverged", "", "", "", "", row["notes"]]
+        score = f"{row['score']:.{digits}f}"
+        difference = f"{row['difference']:+z.{digits}f}"
+        if np.isfinite(row["standard_error"]):
+            score += f" ± {row['standard_error']:.{digits}f}"
+            difference += f" [{row['low']:+z.{digits}f}, {row['high']:+z.{digits}f}]"
+        if arm == self.baseline or np.isnan(row["difference"]):
+            difference = ""
+        rounds = f"{row['n_rounds']:.0f}"
+        seconds = f"{row['seconds']:.3g}"
+        chosen = ", ".join(f"{name}={value}" for name, value in row["chosen"].items())
+        return [arm, score, difference, rounds, seconds, chosen, row["notes"]]
 
     def to_markdown(self) -> str:
+        """Write the table in Markdown."""
         return tables.as_markdown(self.cells())
 
     def to_latex(self) -> str:
-        """A `tabular` for the booktabs package."""
+        """Write the table as a `tabular` for the booktabs package."""
         return tables.as_latex(self.cells())
 
-    def plot(self, axes: Any = None) -> "Figure":
-        """The paired differences, and the test score against rounds and against seconds.
+    def plot(self, axes: "Sequence[Axes] | None" = None) -> "Figure":
+        """Draw the paired differences, and the test score against rounds and against seconds.
 
         Args:
             axes: Three matplotlib axes to draw on, in place of a new figure.

@@ -1,79 +1,101 @@
-"""Which rows a member of a study trains on, stops on and is scored on."""
+"""Which rows a trial of a study trains on, stops on and is scored on."""
 
 import numbers
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 from jaxtyping import Int64
+from numpy.typing import ArrayLike
 
 from jaxboost.data import arrays
 from jaxboost.data.dataset import Dataset
 
-RowNumbers = Int64[np.ndarray, " rows"]
+RowNumbers = Int64[np.ndarray, " chosen"]
+# A unit is what must not be divided between the parts of a split: a group, or else one row.
+Units = Int64[np.ndarray, " rows"]
+Strata = Int64[np.ndarray, " rows"]
 
-_MOST_STRATA = 100
+_MAX_STRATA = 100
+
+
+class Splitter(Protocol):
+    """One of scikit-learn's cross-validators, such as `KFold`."""
+
+    def split(self, X: Any, y: Any, groups: Any, /) -> Iterable[Sequence[ArrayLike]]: ...
+
+
+CrossValidation = int | Splitter | Iterable[Sequence[ArrayLike]]
 
 
 class Split(NamedTuple):
-    """Row numbers. `validation` is empty if nothing stops early."""
+    """The row numbers of a split's three parts. `validation` is empty if nothing stops early."""
 
     train: RowNumbers
     validation: RowNumbers
     test: RowNumbers
 
 
-def strata_of(data: Dataset, stratify: bool | None) -> Int64[np.ndarray, " rows"]:
-    """By default, the labels if they look like classes."""
+def strata_of(data: Dataset, stratify: bool | None) -> Strata:
+    """Number each row's stratum. By default those are the labels, if they look like classes."""
     y = data.y
     if stratify and (y.ndim > 1 or data.group is not None):
         raise ValueError("stratify needs one label per row, and no group")
     if stratify is None and y.ndim == 1 and data.group is None:
         distinct = np.unique(y[data.counted])
-        stratify = len(distinct) <= _MOST_STRATA and bool((distinct % 1 == 0).all())
+        stratify = len(distinct) <= _MAX_STRATA and bool((distinct % 1 == 0).all())
     return np.unique(y, return_inverse=True)[1] if stratify else np.zeros(len(y), np.int64)
 
 
 def _ranks(
-    rows: RowNumbers, units: RowNumbers, strata: RowNumbers, rng: np.random.Generator
-) -> RowNumbers:
-    """Each row's unit's place in a random order that keeps each stratum together."""
-    _, firsts, own = np.unique(units[rows], return_index=True, return_inverse=True)
+    rows: RowNumbers, units: Units, strata: Strata, rng: np.random.Generator
+) -> Int64[np.ndarray, " chosen"]:
+    """Give each row its unit's place in a random order that keeps each stratum together."""
+    _, firsts, unit_of_row = np.unique(units[rows], return_index=True, return_inverse=True)
     order = np.lexsort((rng.random(len(firsts)), strata[rows[firsts]]))
-    return np.argsort(order)[own]
+    return np.argsort(order)[unit_of_row]
 
 
 def hold_out(
-    rows: RowNumbers, units: RowNumbers, strata: RowNumbers, share: float, rng: np.random.Generator
+    rows: RowNumbers, units: Units, strata: Strata, share: float, rng: np.random.Generator
 ) -> tuple[RowNumbers, RowNumbers]:
-    """The rows that are kept, and those held out: every so many units of each stratum."""
+    """Split rows into those kept and those held out, which are a share of each stratum's units."""
     ranks = _ranks(rows, units, strata, rng)
+    # A unit is held out whenever the running count of `share` rounds to a new whole number.
     is_held = np.floor((ranks + 1) * share + 0.5) > np.floor(ranks * share + 0.5)
     return rows[~is_held], rows[is_held]
 
 
 def _outer_splits(
-    data: Dataset, cv: Any, repeats: int, units: RowNumbers, strata: RowNumbers, rng: Any
-) -> Iterator[Any]:
+    data: Dataset,
+    cv: CrossValidation,
+    repeats: int,
+    units: Units,
+    strata: Strata,
+    rng: np.random.Generator,
+) -> Iterator[Sequence[ArrayLike]]:
+    """Yield the rows of each split's parts, as `cv` gives them or in random folds."""
     if not isinstance(cv, numbers.Number | str | None):
         if repeats != 1:
             raise ValueError("repeats has no effect unless cv is a number of folds")
-        yield from (
-            cv.split(getattr(data.X, "matrix", data.X), data.y, data.group)
-            if hasattr(cv, "split")
-            else cv
-        )
+        if hasattr(cv, "split"):
+            yield from cv.split(getattr(data.X, "matrix", data.X), data.y, data.group)
+        else:
+            yield from cast(Iterable[Sequence[ArrayLike]], cv)
         return
-    rows, n_units = np.arange(len(data)), len(np.unique(units))
+    rows = np.arange(len(data))
+    n_units = len(np.unique(units))
     if not isinstance(cv, int | np.integer) or not 2 <= cv <= n_units:
         kind = "rows" if data.group is None else "groups"
         raise ValueError(f"cv must be from 2 to the number of {kind}, {n_units}, not {cv!r}")
     for _ in range(repeats):
-        fold = _ranks(rows, units, strata, rng) % cv
-        yield from ((rows[fold != own], rows[fold == own]) for own in range(cv))
+        fold_of_row = _ranks(rows, units, strata, rng) % cv
+        for fold in range(cv):
+            yield rows[fold_of_row != fold], rows[fold_of_row == fold]
 
 
-def _check(split: Split, units: RowNumbers, is_grouped: bool, index: int) -> None:
+def _check(split: Split, units: Units, is_grouped: bool, index: int) -> None:
+    """Refuse a split that has an empty part, or that leaks a unit from one part to another."""
     if not len(split.train) or not len(split.test):
         raise ValueError(f"split {index} has no rows to train on, or none to test on")
     distinct = np.concatenate([np.unique(units[rows]) for rows in split])
@@ -84,29 +106,40 @@ def _check(split: Split, units: RowNumbers, is_grouped: bool, index: int) -> Non
 
 def make_splits(
     data: Dataset,
-    cv: Any,
+    cv: CrossValidation,
     *,
     repeats: int,
     stratify: bool | None,
     validation_fraction: float | None,
     split_seed: int,
 ) -> list[Split]:
-    """With no `validation_fraction`, only splits that come in three parts have a validation set."""
+    """Make and validate a study's splits.
+
+    With no `validation_fraction`, only splits that `cv` gives in three parts have validation rows.
+    """
     if not isinstance(repeats, int | np.integer) or repeats < 1:
         raise ValueError(f"repeats must be a positive integer, not {repeats!r}")
     if validation_fraction is not None and not 0 < validation_fraction < 1:
         raise ValueError(f"validation_fraction must be between 0 and 1, not {validation_fraction}")
     units = np.arange(len(data)) if data.group is None else data.group
-    strata, rng, splits = strata_of(data, stratify), np.random.default_rng(split_seed), []
-    for index, given in enumerate(list(_outer_splits(data, cv, repeats, units, strata, rng))):
-        if len(given) not in (2, 3):
+    strata = strata_of(data, stratify)
+    rng = np.random.default_rng(split_seed)
+    # All folds are drawn before any validation rows, so that holding those out changes no fold.
+    outer_splits = list(_outer_splits(data, cv, repeats, units, strata, rng))
+    splits = []
+    for index, parts in enumerate(outer_splits):
+        if len(parts) not in (2, 3):
             raise ValueError("cv must give (train, test) or (train, validation, test) rows")
-        train, *inner, test = (arrays.as_row_numbers(rows, len(data)) for rows in given)
-        if not inner:
-            train, *inner = hold_out(train, units, strata, validation_fraction or 0, rng)
-        splits.append(Split(train, inner[0], test))
-        _check(splits[-1], units, data.group is not None, index)
-        if validation_fraction and not len(inner[0]):
+        row_numbers = [arrays.as_row_numbers(rows, len(data)) for rows in parts]
+        if len(parts) == 3:
+            train, validation, test = row_numbers
+        else:
+            train, test = row_numbers
+            train, validation = hold_out(train, units, strata, validation_fraction or 0, rng)
+        split = Split(train=train, validation=validation, test=test)
+        _check(split, units, data.group is not None, index)
+        splits.append(split)
+        if validation_fraction and not len(validation):
             raise ValueError(f"split {index} is too small to leave any rows for validation")
     if not splits:
         raise ValueError("cv gave no splits")

@@ -1,21 +1,24 @@
-"""What a sweep or an ablation asks for, checked before any member runs."""
+"""What a sweep or an ablation asks for, checked before any trial runs."""
 
 import dataclasses
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from jaxboost.data.bins import padded_size
-from jaxboost.studies.folds import make_splits
-from jaxboost.studies.members import Fold, Member
-from jaxboost.studies.settings import Choices, make_settings
+from jaxboost.data.dataset import Dataset
+from jaxboost.studies.folds import CrossValidation, Split, make_splits
+from jaxboost.studies.grid import Choices, ObjectiveLike, make_points
+from jaxboost.studies.trials import Fold, Trial
 from jaxboost.training.inputs import DATASET_OPTIONS, ROW_DATA, training_set
-from jaxboost.training.metrics.metric import Metric, resolve_metrics
+from jaxboost.training.metrics.metric import Metric, MetricLike, resolve_metrics
 from jaxboost.training.params import Params
 
-_MOST_ROWS_PADDED_ALIKE = 1 << 20  # beyond this, padding decides which rows "auto" measures
+_MAX_SHARED_PADDED_SIZE = 1 << 20  # beyond this, padding decides which rows "auto" measures
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,15 +30,15 @@ class Options:
     stratify: bool | None = None
     validation_fraction: float = 0.2
     split_seed: int = 0
-    results: Any = None
+    results: str | os.PathLike[str] | None = None
     n_jobs: int | None = None
     batch_size: int | None = None
-    devices: Sequence[Any] | None = None
+    devices: "Sequence[jax.Device] | None" = None
     verbose: bool | None = None
 
     def __post_init__(self) -> None:
         if self.devices is not None and not (
-            len(self.devices) and all(isinstance(own, jax.Device) for own in self.devices)
+            len(self.devices) and all(isinstance(device, jax.Device) for device in self.devices)
         ):
             raise TypeError("devices must be a list such as jax.local_devices()")
         for name in ("n_jobs", "batch_size"):
@@ -44,42 +47,57 @@ class Options:
                 raise ValueError(f"{name} must be a positive integer, not {value!r}")
 
 
-def _resolved(metric: Any) -> Metric | None:
-    metrics, _ = resolve_metrics(None if metric is None else [metric], None)
-    found = next(iter(metrics.values()), None)
-    if found is not None and found.maximize is None:
+def _resolve_metric(requested: MetricLike | None) -> Metric | None:
+    """Resolve the metric that scores the trials. None stands for the loss."""
+    metrics, _ = resolve_metrics(None if requested is None else [requested], None)
+    metric = next(iter(metrics.values()), None)
+    if metric is not None and metric.maximize is None:
         raise ValueError("the metric needs a direction: use jb.Metric(fn, maximize=...)")
-    return found
+    return metric
 
 
 class Study:
-    """Settings, splits and seeds. `needs_validation` holds rows out even if nothing stops early."""
+    """The grid points, splits and seeds whose combinations are to be fitted.
+
+    Args:
+        objective: This and the next two arguments are as for `sweep`.
+        X: Features, or a `Dataset`.
+        y: Labels.
+        varied: Each grid point's values.
+        cv: As for `sweep`.
+        metric: As for `sweep`.
+        keywords: The `Options`, row data and fixed parameters, all together.
+        needs_validation: Whether to hold out validation rows even if nothing stops early.
+    """
 
     def __init__(
         self,
-        objective: Any,
-        X: Any,
-        y: Any,
+        objective: ObjectiveLike,
+        X: ArrayLike | Dataset,
+        y: ArrayLike | None,
         varied: Sequence[Choices],
-        cv: Any,
-        metric: Any,
+        cv: CrossValidation,
+        metric: MetricLike | None,
         keywords: Mapping[str, Any],
         needs_validation: bool = False,
     ) -> None:
-        names = [field.name for field in dataclasses.fields(Options)]
-        options = self.options = Options(**{key: keywords[key] for key in names if key in keywords})
-        others = (*names, *ROW_DATA, *DATASET_OPTIONS)
-        fixed = {key: value for key, value in keywords.items() if key not in others}
+        option_names = [field.name for field in dataclasses.fields(Options)]
+        options = Options(**{name: keywords[name] for name in option_names if name in keywords})
+        study_keywords = (*option_names, *ROW_DATA, *DATASET_OPTIONS)
+        fixed = {name: value for name, value in keywords.items() if name not in study_keywords}
         if options.seeds is not None and "random_state" in fixed:
             raise ValueError("random_state has no effect with seeds")
-        self.data, self.metric = training_set(X, y, keywords), _resolved(metric)
-        self.settings = make_settings(objective, varied, fixed, self.data, others)
-        if self.metric is None and len({own.loss_key for own in self.settings}) > 1:
+
+        self.options = options
+        self.data = training_set(X, y, keywords)
+        self.metric = _resolve_metric(metric)
+        self.points = make_points(objective, varied, fixed, self.data, study_keywords)
+        if self.metric is None and len({point.loss_key for point in self.points}) > 1:
             raise ValueError(
                 "the loss varies, so the members' own losses cannot be compared; pass a metric"
             )
-        self.seeds = _seeds(options.seeds, self.settings[0].params)
-        needs_validation |= any(own.params.early_stopping_rounds for own in self.settings)
+        self.seeds = _seeds(options.seeds, self.points[0].params)
+        needs_validation |= any(point.params.early_stopping_rounds for point in self.points)
         self.splits = make_splits(
             self.data,
             cv,
@@ -88,7 +106,7 @@ class Study:
             validation_fraction=options.validation_fraction if needs_validation else None,
             split_seed=options.split_seed,
         )
-        bin_counts = {own.max_bin for own in self.settings}
+        bin_counts = {point.max_bin for point in self.points}
         self._binned = {count: self.data.with_max_bin(count) for count in bin_counts}
 
     @property
@@ -97,19 +115,24 @@ class Study:
 
     @property
     def sign(self) -> int:
-        """Turns a score into something to minimise."""
+        """The factor, 1 or -1, that turns a score into something to minimise."""
         return -1 if self.metric is not None and self.metric.maximize else 1
 
     def fold(self, index: int) -> Fold:
-        sizes = [padded_size(max(map(len, parts))) for parts in zip(*self.splits, strict=True)]
-        shared = [size if size < _MOST_ROWS_PADDED_ALIKE else 0 for size in sizes]
-        return Fold(self._binned, self.splits[index], shared, self.metric)
+        """Make one split's fold. Each part is padded alike in all folds, so they compile once."""
+        padded_sizes = {}
+        for part in Split._fields:
+            size = padded_size(max(len(getattr(split, part)) for split in self.splits))
+            padded_sizes[part] = size if size < _MAX_SHARED_PADDED_SIZE else 0
+        return Fold(self._binned, self.splits[index], padded_sizes, self.metric)
 
-    def params(self, member: Member) -> Params:
-        return dataclasses.replace(self.settings[member.setting].params, random_state=member.seed)
+    def params(self, trial: Trial) -> Params:
+        """Give a trial's parameters: those of its grid point, with its seed."""
+        return dataclasses.replace(self.points[trial.point].params, random_state=trial.seed)
 
 
-def _seeds(seeds: Any, params: Params) -> list[int]:
+def _seeds(seeds: Sequence[int] | None, params: Params) -> list[int]:
+    """Validate the seeds, and drop repeats. By default there is only `random_state`."""
     listed = [params.random_state] if seeds is None else list(np.atleast_1d(seeds).tolist())
     is_seed = [isinstance(seed, int) and 0 <= seed < 2**32 for seed in listed]
     if seeds is not None and (np.ndim(seeds) != 1 or not listed or not all(is_seed)):

@@ -7,31 +7,39 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from jax.typing import ArrayLike
 
-from jaxboost.studies.folds import Split
-from jaxboost.studies.members import Member, Outcome
+from jaxboost.data.dataset import Dataset
+from jaxboost.studies.folds import CrossValidation, Split
+from jaxboost.studies.grid import Choices, Grid, ObjectiveLike, expand, label, varied_names
 from jaxboost.studies.running import run_members
-from jaxboost.studies.settings import Choices, expand, label
 from jaxboost.studies.study import Study
+from jaxboost.studies.trials import Outcome, Trial
+from jaxboost.training.metrics.metric import MetricLike
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
 
-def members_table(outcomes: Mapping[Member, Outcome], choices: Sequence[Choices]) -> "DataFrame":
+def trials_table(outcomes: Mapping[Trial, Outcome], choices: Sequence[Choices]) -> "DataFrame":
+    """Make a table with a row for each trial. `choices` has the values of each grid point."""
     import pandas as pd
 
     rows = [
-        {"setting": member.setting}
-        | {name: label(value) for name, value in choices[member.setting].items()}
-        | {"fold": member.split, "seed": member.seed}
-        | dict(zip(Outcome._fields[:5], outcome, strict=False))
-        | {"diverged": bool(outcome.error), "error": outcome.error}
-        for member, outcome in outcomes.items()
+        {
+            "setting": trial.point,
+            **{name: label(value) for name, value in choices[trial.point].items()},
+            "fold": trial.split,
+            "seed": trial.seed,
+            **outcome.columns(),
+            "diverged": bool(outcome.error),
+            "error": outcome.error,
+        }
+        for trial, outcome in outcomes.items()
     ]
-    names = ["setting", *dict.fromkeys(name for own in choices for name in own)]
     table = pd.DataFrame(rows)
-    return table[[*names, *(name for name in table if name not in names)]]
+    # A parameter that only later points set would otherwise come last.
+    leading = ["setting", *varied_names(choices)]
+    return table[[*leading, *(name for name in table if name not in leading)]]
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -50,13 +58,13 @@ class Sweep:
     splits: Sequence[Split]
     metric: str
     _sign: int
-    _outcomes: Mapping[Member, Outcome]
+    _outcomes: Mapping[Trial, Outcome]
     _n_rows: int
 
     @property
     def names(self) -> list[str]:
         """What the grid varies."""
-        return list(dict.fromkeys(name for own in self.settings for name in own))
+        return varied_names(self.settings)
 
     @property
     def summary(self) -> "DataFrame":
@@ -74,6 +82,7 @@ class Sweep:
 
     @property
     def best_setting(self) -> int:
+        """The number of the setting that has the best mean score."""
         if self.summary["diverged"].all():
             first = self.table["error"][self.table["diverged"]].iloc[0]
             raise FloatingPointError(f"every setting diverged; the first because {first}")
@@ -86,30 +95,31 @@ class Sweep:
 
     @property
     def best_score(self) -> float:
-        """Their mean score, which choosing the best makes a little too good."""
+        """The best setting's mean score, which having chosen it makes a little too good."""
         return float(self.summary["score"][self.best_setting])
 
     def out_of_fold(self, setting: int | None = None, seed: int | None = None) -> np.ndarray:
-        """Each row's prediction from the first fold that tested on it, or NaN if none did.
+        """Give each row's prediction from the first fold that tested on it, or NaN if none did.
 
         The defaults are the best setting and the first seed.
         """
         setting = self.best_setting if setting is None else setting
         seed = int(self.table["seed"].iloc[0]) if seed is None else seed
-        if Member(setting, 0, seed) not in self._outcomes:
+        if Trial(setting, 0, seed) not in self._outcomes:
             raise ValueError(f"no member has setting {setting} and seed {seed}")
-        members = [self._outcomes[Member(setting, fold, seed)] for fold in range(len(self.splits))]
-        if errors := [own.error for own in members if own.error]:
+        outcomes = [self._outcomes[Trial(setting, fold, seed)] for fold in range(len(self.splits))]
+        if errors := [outcome.error for outcome in outcomes if outcome.error]:
             raise FloatingPointError(f"setting {setting} diverged: {errors[0]}")
-        parts: list[Any] = [own.predictions for own in members]
-        dtype = np.result_type(np.float32, *parts)
-        predictions = np.full((self._n_rows, *parts[0].shape[1:]), np.nan, dtype)
-        for split, part in list(zip(self.splits, parts, strict=True))[::-1]:
-            predictions[split.test] = part
+        by_fold = [np.asarray(outcome.predictions) for outcome in outcomes]
+        dtype = np.result_type(np.float32, *by_fold)
+        predictions = np.full((self._n_rows, *by_fold[0].shape[1:]), np.nan, dtype)
+        # Backwards, so that the first fold to test on a row has the last word.
+        for fold in reversed(range(len(self.splits))):
+            predictions[self.splits[fold].test] = by_fold[fold]
         return predictions
 
     def plot(self) -> "Figure":
-        """A panel for each thing that varies, with every setting's score and the best's marked."""
+        """Draw a panel for each thing that varies, with every setting's score and the best's."""
         from jaxboost.studies.plots import plot_sweep
 
         return plot_sweep(self.summary, self.names, self.metric, self._sign)
@@ -119,13 +129,13 @@ class Sweep:
 
 
 def sweep(
-    objective: Any,
-    X: Any,
+    objective: ObjectiveLike,
+    X: ArrayLike | Dataset,
     y: ArrayLike | None = None,
     *,
-    grid: Choices | Sequence[Choices] | None = None,
-    cv: Any = 5,
-    metric: Any = None,
+    grid: Grid | None = None,
+    cv: CrossValidation = 5,
+    metric: MetricLike | None = None,
     **params: Any,
 ) -> Sweep:
     """Fit every setting on every fold, stopping early on an inner split, and score the folds.
@@ -143,11 +153,16 @@ def sweep(
             `early_stopping_rounds=20` by default; and the options in `docs/studies.md`.
     """
     choices = expand(grid)
-    if twice := set(params).intersection(*choices):
-        raise ValueError(f"{min(twice)} has no effect, as the grid sets it")
+    if set_twice := set(params).intersection(*choices):
+        raise ValueError(f"{min(set_twice)} has no effect, as the grid sets it")
     study = Study(objective, X, y, choices, cv, metric, params)
     outcomes = run_members(study)
-    table = members_table(outcomes, choices)
     return Sweep(
-        table, choices, study.splits, study.metric_name, study.sign, outcomes, len(study.data)
+        table=trials_table(outcomes, choices),
+        settings=choices,
+        splits=study.splits,
+        metric=study.metric_name,
+        _sign=study.sign,
+        _outcomes=outcomes,
+        _n_rows=len(study.data),
     )

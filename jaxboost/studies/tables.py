@@ -24,20 +24,24 @@ def _one_line(text: str) -> str:
 
 
 def as_markdown(cells: Cells) -> str:
+    """Write a Markdown table."""
+
     def line(row: Sequence[str]) -> str:
         # An underscore inside a word means nothing in Markdown.
         special = r"[\\`*|<>&$~]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[])"
-        return "| " + " | ".join(re.sub(special, r"\\\g<0>", _one_line(own)) for own in row) + " |"
+        return (
+            "| " + " | ".join(re.sub(special, r"\\\g<0>", _one_line(cell)) for cell in row) + " |"
+        )
 
     return "\n".join([line(cells[0]), "|" + "---|" * len(cells[0]), *map(line, cells[1:])])
 
 
 def as_latex(cells: Cells) -> str:
-    """A `tabular` for the booktabs package."""
+    """Write a `tabular` for the booktabs package."""
 
     def line(row: Sequence[str]) -> str:
         table = str.maketrans(_LATEX)
-        return " & ".join(_one_line(own).translate(table) for own in row) + r" \\"
+        return " & ".join(_one_line(cell).translate(table) for cell in row) + r" \\"
 
     opening = r"\begin{tabular}{l" + "r" * (len(cells[0]) - 2) + "l}"
     body = [r"\toprule", line(cells[0]), r"\midrule", *map(line, cells[1:]), r"\bottomrule"]
