@@ -1,12 +1,11 @@
 """The public view of a loss's derivatives."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
 from jaxboost.data import arrays
 from jaxboost.data.targets import Targets
@@ -23,9 +22,9 @@ def derivatives(
     y: ArrayLike,
     extras: Mapping[str, ArrayLike] | None = None,
     *,
-    group: Any = None,
+    group: ArrayLike | None = None,
 ) -> tuple[Float[np.ndarray, "rows *outputs"], Float[np.ndarray, "rows *outputs"]]:
-    """The raw gradient and curvature of the loss at each row's margins.
+    """Compute the gradient and curvature of a loss at each row's margins, with no safeguard.
 
     Both are shaped like `pred`, except that a full curvature has a matrix per row.
 
@@ -47,7 +46,22 @@ def derivatives(
         loss = bound.freeze(objective, rows)
         screen(objective, loss, data, rows)
         padded = arrays.for_device(margins.reshape(len(data), n_outputs), len(rows.y), dtype).T
-        expand = protected_jit(lambda *arguments: loss.expand(*arguments)[1:3])
-        terms = expand(rows, padded, bound.first_params(objective, dtype))
-    g, h = (np.moveaxis(np.asarray(term), -1, 0)[: len(data)] for term in terms)
+
+        def differentiate(
+            rows: bound.Rows, margins: bound.Margins, params: bound.LossParams
+        ) -> tuple[Array, Array]:
+            expansion = loss.expand(rows, margins, params)
+            return expansion.gradient, expansion.curvature
+
+        params = bound.first_params(objective, dtype)
+        gradient, curvature = protected_jit(differentiate)(rows, padded, params)
+    g = _rows_first(gradient, len(data))
+    h = _rows_first(curvature, len(data))
     return g.reshape(np.shape(pred)), h if loss.has_matrices else h.reshape(np.shape(pred))
+
+
+def _rows_first(
+    term: Float[Array, "*outputs padded_rows"], n_rows: int
+) -> Float[np.ndarray, "rows *outputs"]:
+    """Move the axis of rows to the front, where users have it, and drop the padding."""
+    return np.moveaxis(np.asarray(term), -1, 0)[:n_rows]

@@ -1,5 +1,6 @@
 """Any loss as a safeguarded custom objective for XGBoost or LightGBM."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
-from jaxtyping import Float
+from jaxtyping import Float, PyTree
 
 from jaxboost.boosting.loss import BoundLoss, diagonal
 from jaxboost.boosting.loss_params import OptimiserState, ParamsRule
@@ -29,15 +30,21 @@ from jaxboost.training.compilation import run_briefly
 from jaxboost.training.diagnosis import explain_failure
 from jaxboost.training.freezing import freeze_params_rule
 
+TrainingSet = Any  # an `xgboost.DMatrix` or a `lightgbm.Dataset`; neither library is required
+
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Rules:
+    """The parts of a round that the adapter runs. Compiled code depends on them."""
+
     update: TrustRegion
     params_rule: ParamsRule
 
 
 class _State(NamedTuple):
+    """What the adapter carries from one call to the next."""
+
     margins: Margins  # those of the last call
     params: LossParams
     optimiser: OptimiserState
@@ -47,12 +54,17 @@ class _State(NamedTuple):
 def _next_round(
     loss: BoundLoss, margins: Margins, last: _State, rules: _Rules
 ) -> tuple[Margins, Margins, _State]:
-    """Compute g and h. The other library fixes the leaves, so the radius follows the slopes."""
+    """Compute a round's g and h, and the next state.
+
+    The other library chooses the leaves, so no step can be checked against the loss as in `train`.
+    Instead the radius follows how well the last round's curvature predicted the change of slopes.
+    """
     update = rules.update
     loss, optimiser = rules.params_rule(loss.with_params(last.params), margins, last.optimiser)
     before = update.safe_quadratic(loss, last.margins, last.update)
     now = update.safe_quadratic(loss, margins, last.update)
-    g, h = now.gradient, diagonal(now.curvature)
+    g = now.gradient
+    h = diagonal(now.curvature)
 
     step = margins - last.margins
     true_curvature, modelled_curvature = loss.sums(
@@ -64,7 +76,7 @@ def _next_round(
 
     scales = measure_scales(update.auto, update.traits, loss, Quadratic(g, h), trust.max_radius)
     unit = jnp.where(scales.penalty_unit == 0, 1, scales.penalty_unit)[:, None]
-    state = _State(margins, loss.params, optimiser, trust)
+    state = _State(margins=margins, params=loss.params, optimiser=optimiser, update=trust)
     return loss.weighted(g / unit), loss.weighted(h / unit), state
 
 
@@ -96,18 +108,23 @@ class Adapter:
         *,
         sample_weight: ArrayLike | None = None,
         extras: Mapping[str, ArrayLike] | None = None,
-        group: Any = None,
+        group: ArrayLike | None = None,
         base_margin: ArrayLike | None = None,
         **options: Any,
     ) -> None:
-        self._data = data = Targets(
+        data = Targets(
             y, sample_weight=sample_weight, extras=extras, group=group, base_margin=base_margin
         )
-        self._objective = objective = resolve_objective(objective, options, data.y)
+        objective = resolve_objective(objective, options, data.y)
+        self._data = data
+        self._objective = objective
         self._dtype = precision_for(data)
         with self._precision():
-            self._loss = loss = bind(objective, data, self._dtype)
-            self._rule, self._first_state = freeze_params_rule(objective, data, loss.rows)
+            loss = bind(objective, data, self._dtype)
+            self._loss = loss
+            self._params_rule, self._first_optimiser_state = freeze_params_rule(
+                objective, data, loss.rows
+            )
             link = link_of(objective, loss.rows)
             self._link = link and FrozenLink(
                 link, objective.params, objective.n_outputs, self._dtype
@@ -123,15 +140,15 @@ class Adapter:
     def _params(self) -> LossParams:
         return self._loss.params if self._state is None else self._state.params
 
-    def _precision(self) -> Any:
+    def _precision(self) -> contextlib.AbstractContextManager[object]:
         return jax.enable_x64(self._dtype == np.float64)
 
-    def __deepcopy__(self, memo: Any) -> "Adapter":
+    def __deepcopy__(self, memo: dict[int, object]) -> "Adapter":
         # LightGBM copies its parameters, and the copy is the one that would learn `loss_params`.
         return self
 
     @property
-    def loss_params(self) -> Any:
+    def loss_params(self) -> PyTree:
         """The loss's own parameters after the last round."""
         return unflatten(self._objective.params, np.array(self._params))
 
@@ -140,9 +157,11 @@ class Adapter:
         return arrays.by_output(array, self._objective.n_outputs, "the margin").astype(self._dtype)
 
     def __call__(
-        self, margins: np.ndarray, training_set: Any = None
+        self, margins: np.ndarray, training_set: TrainingSet = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        n_rows, loss = len(self._data), self._loss
+        """Compute a round's g and h, in the shape of the other library's margins."""
+        n_rows = len(self._data)
+        loss = self._loss
         if len(margins) != n_rows or isinstance(training_set, np.ndarray):
             raise ValueError(
                 "an Adapter is for the `train` function of XGBoost or LightGBM, on its own "
@@ -158,22 +177,22 @@ class Adapter:
             self._dropped_intercept = 0.0
         padded = arrays.for_device(self._by_output(margins).T, len(loss.rows.y), self._dtype).T
         with self._precision():
+            # A return to the first margins means that the adapter is being used for a new fit.
             if not self._first_margins.size or np.array_equal(padded, self._first_margins):
                 self._begin(padded)
             arguments = (loss, padded, self._state, self._rules)
-            *terms, self._state = run_briefly(_next_round, *arguments, size=padded.size)
-            g, h = (np.asarray(term).T[:n_rows].reshape(np.shape(margins)) for term in terms)
+            gradient, curvature, self._state = run_briefly(
+                _next_round, *arguments, size=padded.size
+            )
+            g = np.asarray(gradient).T[:n_rows].reshape(np.shape(margins))
+            h = np.asarray(curvature).T[:n_rows].reshape(np.shape(margins))
             if not (np.isfinite(g).all() and np.isfinite(h).all()):
-                raise explain_failure(
-                    loss.with_params(self._params),
-                    jnp.asarray(padded),
-                    f"round {self._round}",
-                    False,
-                )
+                trained = loss.with_params(self._params)
+                raise explain_failure(trained, jnp.asarray(padded), f"round {self._round}", False)
         self._round += 1
         return g.copy(), h.copy()
 
-    def _has_dropped_intercept(self, training_set: Any) -> bool:
+    def _has_dropped_intercept(self, training_set: TrainingSet) -> bool:
         """Whether this is XGBoost's training set, and its `base_margin` is the offset alone."""
         offset = self._data.base_margin
         if offset is None or not hasattr(training_set, "get_base_margin"):
@@ -181,9 +200,15 @@ class Adapter:
         return np.array_equal(training_set.get_base_margin(), offset.astype(np.float32).ravel())
 
     def _begin(self, margins: Any) -> None:
+        """Probe the loss at a fit's first margins, and forget any earlier fit."""
         traits, trust = start.survey(Auto(), self._loss, margins)
-        self._rules = _Rules(trust_region(Auto(), traits), self._rule)
-        self._state = _State(margins, self._loss.params, self._first_state, trust)
+        self._rules = _Rules(update=trust_region(Auto(), traits), params_rule=self._params_rule)
+        self._state = _State(
+            margins=margins,
+            params=self._loss.params,
+            optimiser=self._first_optimiser_state,
+            update=trust,
+        )
         self._first_margins = margins
         self._round = 0
 

@@ -1,7 +1,7 @@
 """`check`: will this loss train, and if not, why?"""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -18,8 +18,8 @@ from jaxboost.objectives.objective import Objective, RowFunction
 from jaxboost.tools import findings
 from jaxboost.tools.binding import bind
 from jaxboost.tools.report import ERROR, Curves, Finding, Report
-from jaxboost.tools.slices import Slices, choose_rows, take_slices
-from jaxboost.tools.trial import trial_findings
+from jaxboost.tools.slices import Grid, Slices, choose_rows, take_slices
+from jaxboost.tools.trial_fit import trial_findings
 from jaxboost.training import start
 from jaxboost.training.compilation.stages import frozen_loss
 
@@ -29,6 +29,16 @@ _FAR = np.outer([-1, 1], [30, 60, 120, 1e3, 1e6, 1e9]).ravel()
 _PLOTTED = np.linspace(-3, 3, 121)
 _FINITE_DIFFERENCE = 1e-5
 
+PerOutput = Float[np.ndarray, " outputs"]
+
+
+class _Origin(NamedTuple):
+    """The point from which the loss is explored, and what it is like there."""
+
+    intercept: PerOutput
+    typical_step: PerOutput
+    is_nonsmooth: bool
+
 
 def check(
     objective: Objective | RowFunction | str,
@@ -36,7 +46,7 @@ def check(
     *,
     sample_weight: ArrayLike | None = None,
     extras: Mapping[str, ArrayLike] | None = None,
-    group: Any = None,
+    group: ArrayLike | None = None,
     base_margin: ArrayLike | None = None,
     **options: Any,
 ) -> Report:
@@ -57,91 +67,98 @@ def check(
     data = Targets(
         y, sample_weight=sample_weight, extras=extras, group=group, base_margin=base_margin
     )
-    objective, dtype = resolve_objective(objective, options, data.y), precision_for(data)
+    objective = resolve_objective(objective, options, data.y)
+    dtype = precision_for(data)
     try:
         with jax.enable_x64(dtype == np.float64):
-            problem = bind(objective, data, dtype)
-            intercept, scale, is_nonsmooth = _at_intercept(problem, data, objective.n_outputs)
-            in_trial = tuple(trial_findings(objective, data, is_nonsmooth))
+            loss = bind(objective, data, dtype)
+            origin = _find_origin(loss, data, objective.n_outputs)
+            all_findings = list(trial_findings(objective, data, origin.is_nonsmooth))
     except (FloatingPointError, TypeError, ValueError) as error:
-        return Report(
-            (
-                Finding(
-                    ERROR,
-                    "not finite" if isinstance(error, FloatingPointError) else "refused",
-                    str(error),
-                ),
-            )
-        )
+        kind = "not finite" if isinstance(error, FloatingPointError) else "refused"
+        return Report(findings=(Finding(ERROR, kind, str(error)),))
+
     # A callback declares the type of its result, so it cannot be tried in another precision.
-    finest = dtype if frozen_loss(problem).units[0].traced.has_callback else np.dtype(np.float64)
-    evidence, curves = _gather(objective, data, intercept, scale, dtype, finest)
-    has_true_hessian = objective.curvature in (None, "diagonal", "full")
+    has_callback = frozen_loss(loss).units[0].traced.has_callback
+    finest_dtype = dtype if has_callback else np.dtype(np.float64)
+    evidence, curves = _explore(objective, data, origin, dtype, finest_dtype)
     with np.errstate(all="ignore"):
-        found = (
-            *in_trial,
-            *(
-                findings.wrong_derivatives(evidence, has_true_hessian)
-                if finest == np.float64
-                else ()
-            ),
-            *findings.non_finite(evidence),
-            *findings.flat_regions(evidence),
-            *findings.unbounded_rows(evidence),
-            *findings.curvature_notes(evidence),
-        )
-    return Report(found, intercept, curves)
+        if finest_dtype == np.float64:  # in float32, finite differences are mostly rounding
+            has_true_hessian = objective.curvature in (None, "diagonal", "full")
+            all_findings += findings.wrong_derivatives(evidence, has_true_hessian)
+        all_findings += findings.non_finite(evidence)
+        all_findings += findings.flat_regions(evidence)
+        all_findings += findings.unbounded_rows(evidence)
+        all_findings += findings.curvature_notes(evidence)
+    return Report(findings=tuple(all_findings), intercept=origin.intercept, curves=curves)
 
 
-def _at_intercept(
-    problem: BoundLoss, data: Targets, n_outputs: int
-) -> tuple[np.ndarray, np.ndarray, bool]:
-    """The intercept, each output's typical step, and whether the loss is rough."""
-    intercept = start.choose_intercept(problem, data, n_outputs, None)
+def _find_origin(loss: BoundLoss, data: Targets, n_outputs: int) -> _Origin:
+    """Find the intercept, and the length of a typical step from it, as `train` would."""
+    intercept = start.choose_intercept(loss, data, n_outputs, None)
     margins = start.constant_margins(intercept, data)
-    _, g, h, _ = protected_jit(BoundLoss.expand)(problem, margins)
-    traits, state = start.survey(Auto(), problem, margins)
-    radius = np.asarray(state.radius, np.float64)
-    is_nonsmooth = traits.is_nonsmooth
-    with np.errstate(all="ignore"):
-        newton = np.abs(g).sum(axis=1) / np.abs(diagonal(h)).sum(axis=1)
-    scale = radius if is_nonsmooth else np.fmin(radius, newton)
-    return intercept, np.where((scale > 0) & (scale < 1e15), scale, 1), is_nonsmooth
+    terms = protected_jit(BoundLoss.expand)(loss, margins)
+    traits, state = start.survey(Auto(), loss, margins)
+    step = np.asarray(state.radius, np.float64)
+    if not traits.is_nonsmooth:
+        with np.errstate(all="ignore"):
+            newton = np.abs(terms.gradient).sum(axis=1) / np.abs(diagonal(terms.curvature)).sum(
+                axis=1
+            )
+        step = np.fmin(step, newton)
+    step = np.where((step > 0) & (step < 1e15), step, 1)
+    return _Origin(intercept=intercept, typical_step=step, is_nonsmooth=traits.is_nonsmooth)
 
 
-def _gather(
-    objective: Objective,
-    data: Targets,
-    intercept: np.ndarray,
-    scale: Float[np.ndarray, " outputs"],
-    dtype: np.dtype,
-    finest: np.dtype,
+def _explore(
+    objective: Objective, data: Targets, origin: _Origin, dtype: np.dtype, finest_dtype: np.dtype
 ) -> tuple[findings.Evidence, Curves]:
+    """Follow a few rows away from the intercept. Returns what to judge, and what to plot."""
     rows = choose_rows(data, objective.coupling)
-    few = data.subset(rows)
-    margins = start.constant_margins(intercept.astype(np.float64), few)[:, : len(rows)]
+    sample = data.subset(rows)
+    margins = start.constant_margins(origin.intercept.astype(np.float64), sample)[:, : len(rows)]
+    typical_step = origin.typical_step[:, None, None]
 
-    def around(distances: np.ndarray) -> np.ndarray:
-        return margins[..., None] + scale[:, None, None] * distances
+    def around(distances: Float[np.ndarray, " points"]) -> Grid:
+        return margins[..., None] + typical_step * distances
 
-    # Kinks tend to lie at 0 and at the label, which is tried only if it is a plausible margin.
-    label = np.broadcast_to(
-        few.y.T if few.y.shape[1:] in ((), intercept.shape) else 0, margins.shape
+    # Kinks tend to lie at 0 and at the label, each of which is tried if it is a plausible margin.
+    labels_match_outputs = sample.y.shape[1:] in ((), origin.intercept.shape)
+    labels = np.broadcast_to(sample.y.T if labels_match_outputs else 0, margins.shape)
+    likely_kinks = np.stack([np.zeros_like(margins), labels], axis=2)
+    is_plausible = np.abs(likely_kinks - margins[..., None]) <= typical_step * _DISTANCES.max()
+    likely_kinks = np.where(is_plausible, likely_kinks, around(_DISTANCES[:2]))
+
+    points = np.concatenate([likely_kinks, around(_DISTANCES)], axis=2)
+    step = _FINITE_DIFFERENCE * np.broadcast_to(typical_step, points.shape)
+    grids = {
+        "at": points,
+        "below": points - step,
+        "above": points + step,
+        "far": around(_FAR),
+        "plotted": around(_PLOTTED),
+    }
+    # All grids are taken in one call, so that the loss is compiled once.
+    all_points = np.concatenate(list(grids.values()), axis=2)
+    all_slices = take_slices(objective, sample, margins, all_points, finest_dtype)
+    slices: dict[str, Slices] = {}
+    first = 0
+    for name, grid in grids.items():
+        slices[name] = all_slices.take(slice(first, first + grid.shape[2]))
+        first += grid.shape[2]
+
+    in_training_precision = slices["at"]
+    if dtype != finest_dtype:
+        in_training_precision = take_slices(objective, sample, margins, points, dtype)
+    evidence = findings.Evidence(
+        rows=rows,
+        labels=sample.y,
+        points=points,
+        step=step,
+        at=slices["at"],
+        below=slices["below"],
+        above=slices["above"],
+        in_training_precision=in_training_precision,
+        far=slices["far"].value,
     )
-    special = np.stack([np.zeros_like(margins), label], axis=2)
-    special = np.where(
-        np.abs(special - margins[..., None]) <= scale[:, None, None] * _DISTANCES.max(),
-        special,
-        around(_DISTANCES[:2]),
-    )
-    points = np.concatenate([special, around(_DISTANCES)], axis=2)
-    step = _FINITE_DIFFERENCE * np.broadcast_to(scale[:, None, None], points.shape)
-    grids = [points, points - step, points + step, around(_FAR), around(_PLOTTED)]
-    slices = take_slices(objective, few, margins, np.concatenate(grids, axis=2), finest)
-    ends = np.cumsum([grid.shape[2] for grid in grids])[:-1]
-    at, below, above, far, plotted = map(
-        Slices._make, zip(*(np.split(own, ends, axis=2) for own in slices), strict=True)
-    )
-    working = at if dtype == finest else take_slices(objective, few, margins, points, dtype)
-    evidence = findings.Evidence(rows, few.y, points, step, at, below, above, working, far.value)
-    return evidence, Curves(few.y, grids[-1], plotted)
+    return evidence, Curves(labels=sample.y, points=grids["plotted"], slices=slices["plotted"])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int64
+from jaxtyping import Array, Bool, Float, Int, Int64
 
 from jaxboost.boosting.loss import diagonal
 from jaxboost.data.targets import Targets
@@ -17,24 +17,41 @@ from jaxboost.training.compilation.stages import frozen_loss
 
 Grid = Float[np.ndarray, "outputs rows points"]
 
-_ROWS = 32
+_MAX_ROWS = 32
 
 
 class Slices(NamedTuple):
+    """The loss and its derivatives in the moving margin, at each point."""
+
     value: Grid
     gradient: Grid
     curvature: Grid
 
+    def take(self, points: slice) -> "Slices":
+        """Keep only some of the points."""
+        return Slices(
+            value=self.value[..., points],
+            gradient=self.gradient[..., points],
+            curvature=self.curvature[..., points],
+        )
+
+
+_Output = Int[Array, ""]
+_Positions = Float[Array, " padded_rows"]  # a value of one output's margin for each row
+_Terms = tuple[Array, ...]  # the value, gradient and curvature, with rows on the last axis
+
 
 def choose_rows(data: Targets, coupling: str) -> Int64[np.ndarray, " rows"]:
-    """A few rows with a wide range of labels; from the most varied group, if rows are grouped."""
+    """Choose a few rows with a wide range of labels; if grouped, from the most varied group."""
     rows = np.arange(len(data))[data.counted]
     first_label = data.y[rows].reshape(len(rows), -1)[:, 0].astype(np.float64)
     if coupling == "group" and data.group is not None:
-        kinds = np.unique(np.column_stack([data.group[rows], first_label]), axis=0)[:, 0]
-        own = data.group[rows] == np.bincount(kinds.astype(int)).argmax()
-        rows, first_label = rows[own], first_label[own]
-    spread = np.unique(np.linspace(0, len(rows) - 1, _ROWS).round().astype(int))
+        # The most varied group is the one in the most distinct pairs of a group and a label.
+        group_of_pair = np.unique(np.column_stack([data.group[rows], first_label]), axis=0)[:, 0]
+        is_in_group = data.group[rows] == np.bincount(group_of_pair.astype(int)).argmax()
+        rows = rows[is_in_group]
+        first_label = first_label[is_in_group]
+    spread = np.unique(np.linspace(0, len(rows) - 1, _MAX_ROWS).round().astype(int))
     return rows[np.argsort(first_label, kind="stable")[spread]]
 
 
@@ -45,42 +62,51 @@ def take_slices(
     points: Grid,
     dtype: np.dtype,
 ) -> Slices:
-    """The loss and its raw derivatives with each margin, in turn, set to each of its points."""
+    """Compute the loss and its raw derivatives with each margin, in turn, at each of its points."""
     with jax.enable_x64(dtype == np.float64):
-        problem = bind(objective, data, dtype)
+        loss = bind(objective, data, dtype)
         n_outputs, n_rows = margins.shape
-        padding = ((0, 0), (0, len(problem.rows.y) - n_rows))
+        padding = ((0, 0), (0, len(loss.rows.y) - n_rows))
         base = np.pad(margins, padding, "edge").astype(dtype)
 
-        def evaluate(output: Array, moving: Array, at: Array) -> tuple[Array, ...]:
-            is_moved = (jnp.arange(n_outputs) == output)[:, None] & moving[None]
-            terms = frozen_loss(problem).expand(
-                problem.rows, jnp.where(is_moved, at[None], base), problem.params
-            )
-            value = (
-                terms.value
-                if problem.is_separable
-                else jnp.full_like(terms.value, terms.value.sum())
-            )
+        def evaluate(
+            output: _Output, is_moving: Bool[Array, " padded_rows"], positions: _Positions
+        ) -> _Terms:
+            """Move one output of some rows, and leave all other margins at the base."""
+            is_moved = (jnp.arange(n_outputs) == output)[:, None] & is_moving[None]
+            moved = jnp.where(is_moved, positions[None], base)
+            terms = frozen_loss(loss).expand(loss.rows, moved, loss.params)
+            value = terms.value
+            if not loss.is_separable:  # a row's margin changes the loss of all
+                value = jnp.full_like(value, value.sum())
             return (
                 value[:n_rows],
                 terms.gradient[output, :n_rows],
                 diagonal(terms.curvature)[output, :n_rows],
             )
 
-        def at_point(output: Array, at: Array) -> tuple[Array, ...]:
-            if problem.is_separable:
-                return evaluate(output, jnp.ones(len(at), bool), at)
-            alone = jax.lax.map(
-                lambda moving: evaluate(output, moving, at), jnp.eye(n_rows, len(at), dtype=bool)
+        def at_point(output: _Output, positions: _Positions) -> _Terms:
+            if loss.is_separable:
+                return evaluate(output, jnp.ones(len(positions), bool), positions)
+            # Coupled rows must move one at a time, and each keeps the terms of its own move.
+            each_alone = jnp.eye(n_rows, len(positions), dtype=bool)
+            by_move = jax.lax.map(
+                lambda is_moving: evaluate(output, is_moving, positions), each_alone
             )
-            return tuple(map(jnp.diagonal, alone))
+            return tuple(map(jnp.diagonal, by_move))
 
-        def one_output(own: tuple[Array, Array]) -> tuple[Array, ...]:
-            return jax.lax.map(lambda at: at_point(own[0], at), own[1].T)
+        def along_output(pair: tuple[_Output, Float[Array, "padded_rows points"]]) -> _Terms:
+            output, output_points = pair
+            return jax.lax.map(functools.partial(at_point, output), output_points.T)
 
         with np.errstate(over="ignore"):
             padded = np.pad(points, (*padding, (0, 0)), "edge").astype(dtype)
-        every_output = protected_jit(functools.partial(jax.lax.map, one_output))
-        terms = every_output((jnp.arange(n_outputs), padded))
-        return Slices(*(np.asarray(term, np.float64).swapaxes(1, 2) for term in terms))
+        along_every_output = protected_jit(functools.partial(jax.lax.map, along_output))
+        value, gradient, curvature = along_every_output((jnp.arange(n_outputs), padded))
+        return Slices(
+            value=_as_grid(value), gradient=_as_grid(gradient), curvature=_as_grid(curvature)
+        )
+
+
+def _as_grid(term: Float[Array, "outputs points rows"]) -> Grid:
+    return np.asarray(term, np.float64).swapaxes(1, 2)

@@ -59,12 +59,12 @@ Evaluate = Callable[[Point], Reading]
 
 
 def rise_by_slopes(start: Reading, end: Reading) -> float:
-    """The change of the loss by the trapezoid rule."""
+    """Estimate the change of the loss from its gradients, by the trapezoid rule."""
     return float((start.gradient + end.gradient) @ (end.point - start.point)) / 2
 
 
 def rise(start: Reading, end: Reading) -> float:
-    """The change of the loss; infinite if it ends outside the domain.
+    """Compute the change of the loss, which is infinite if it ends outside the domain.
 
     Near a minimum, rounding hides the change in the values long before it does in the slopes.
     """
@@ -75,34 +75,39 @@ def rise(start: Reading, end: Reading) -> float:
 
 
 def _along(reading: Reading, output: int, shift: float) -> Point:
+    """Move one output of a reading's point."""
     point = reading.point.copy()
     point[output] += shift
     return point
 
 
 def _zero_of_slope(evaluate: Evaluate, near: Reading, far: Reading, output: int) -> Reading:
-    """The lowest point that Brent's method tries, between two with opposite slopes."""
+    """Run Brent's method between two points of opposite slope, and give the lowest it tries."""
     from scipy import optimize  # slow to import, and often not needed
 
-    known = {reading.point[output]: reading for reading in (near, far)}
-    best, negligible = near, near.eps**0.5 * near.rounding
+    readings = {reading.point[output]: reading for reading in (near, far)}
+    best = near
+    negligible = near.eps**0.5 * near.rounding
 
     def slope(position: float) -> float:
         nonlocal best
-        if position in known:
-            return known[position].gradient[output]
+        if position in readings:
+            return readings[position].gradient[output]
         trial = evaluate(_along(near, output, position - near.point[output]))
         if not trial.is_finite:
             return far.gradient[output]
         best = trial if rise(best, trial) <= 0 else best
-        known[position] = trial
+        readings[position] = trial
         side = np.sign(trial.gradient[output])
-        opposite = [at for at, other in known.items() if np.sign(other.gradient[output]) != side]
+        opposite = [
+            place for place, other in readings.items() if np.sign(other.gradient[output]) != side
+        ]
         width = np.abs(np.subtract(opposite, position)).min()
         is_futile = abs(trial.gradient[output]) * width <= negligible
+        # A slope of 0 ends SciPy's search.
         return 0 if is_futile or trial.is_settled()[output] else trial.gradient[output]
 
-    ends = list(known)
+    ends = list(readings)
     optimize.brentq(slope, *ends, xtol=1 / RUNAWAY, rtol=near.eps, maxiter=_MAX_TRIALS, disp=False)
     return far if rise(best, far) < 0 else best
 
@@ -110,8 +115,9 @@ def _zero_of_slope(evaluate: Evaluate, near: Reading, far: Reading, output: int)
 def _line_search(evaluate: Evaluate, start: Reading, output: int) -> Reading:
     """Move one output downhill, in ever longer steps, until a minimum is passed; then find it."""
     downhill = -np.sign(start.gradient[output])
-    near, step = start, abs(start.point[output]) / 16 or 1.0
-    room = np.inf  # the distance to a point that is known to be too far
+    near = start
+    step = abs(start.point[output]) / 16 or 1.0
+    room = np.inf  # the distance to a point that has proved too far
     for _ in range(_MAX_TRIALS):
         trial = evaluate(_along(near, output, downhill * step))
         if np.array_equal(trial.point, near.point) or abs(trial.point[output]) > RUNAWAY:
@@ -124,10 +130,12 @@ def _line_search(evaluate: Evaluate, start: Reading, output: int) -> Reading:
             if bottom is not near:
                 return bottom
         if is_lower:
-            near, room = trial, room - step
+            near = trial
+            room -= step
             step = min(_GROWTH * step, room / 2)
         else:
-            room, step = step, step / _GROWTH
+            room = step
+            step /= _GROWTH
         slope = abs(near.gradient[output])
         has_flattened = room < np.inf or slope < abs(start.gradient[output]) / _GROWTH
         if has_flattened and slope * _GROWTH * step <= near.eps**0.5 * near.rounding:
@@ -136,7 +144,7 @@ def _line_search(evaluate: Evaluate, start: Reading, output: int) -> Reading:
 
 
 def lengths_at(evaluate: Evaluate, reading: Reading) -> Point:
-    """For each output, roughly how far it must move to change the rows' gradients by a tenth."""
+    """Estimate how far each output must move to change the rows' gradients by a tenth."""
     has_no_scale = (reading.point == 0) | (reading.gradient_size == 0)
     lengths = np.where(has_no_scale, _LENGTH_CHANGE, np.abs(reading.point) / 64)
     for output, size in enumerate(reading.gradient_size):
@@ -152,16 +160,18 @@ def lengths_at(evaluate: Evaluate, reading: Reading) -> Point:
 
 
 def _descend_jointly(evaluate: Evaluate, start: Reading, lengths: Point) -> Reading:
-    """L-BFGS, in units in which every output has about the same curvature."""
+    """Run L-BFGS, in units in which every output has about the same curvature."""
     from scipy import optimize
 
+    # About how much of the loss is at stake in each output.
     stakes = start.gradient_size * lengths
     loss_unit = stakes.mean()
     if not 0 < loss_unit < np.inf:
         return start
     # An output with next to nothing at stake is not given a unit long enough to lose itself in.
     units = lengths * np.sqrt(loss_unit / np.maximum(stakes, loss_unit / 100))
-    best, best_value = start, 0.0
+    best = start
+    best_value = 0.0
 
     def value_and_gradient(shift: Point) -> tuple[float, Point]:
         nonlocal best, best_value
@@ -171,7 +181,9 @@ def _descend_jointly(evaluate: Evaluate, start: Reading, lengths: Point) -> Read
             # SciPy cannot step back from NaN. This wall makes it shorten the step.
             return 1 + abs(best_value), -best.gradient * units / loss_unit
         if value <= best_value:
-            best, best_value = trial, value
+            best = trial
+            best_value = value
+        # A gradient of 0 ends SciPy's search.
         is_done = best is trial and trial.is_settled(8).all()
         return value, trial.gradient * units / loss_unit * (not is_done)
 
@@ -182,11 +194,12 @@ def _descend_jointly(evaluate: Evaluate, start: Reading, lengths: Point) -> Read
 
 
 def descend(evaluate: Evaluate, start: Reading, has_one_scale: bool = False) -> Reading:
-    """The local minimum below a start that is finite.
+    """Find the local minimum below a start that is finite.
 
     If the outputs probably have one scale, measuring their own is put off until that proves wrong.
     """
-    n_outputs, best = len(start.point), start
+    n_outputs = len(start.point)
+    best = start
     if n_outputs == 1:
         return start if start.is_settled().all() else _line_search(evaluate, start, 0)
     for cycle in range(_MAX_CYCLES):

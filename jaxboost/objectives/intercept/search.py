@@ -29,35 +29,37 @@ Guesses = Float[np.ndarray, "guesses outputs"]
 _TIE = 64  # times the rounding error. A later point must win by more, or equal ones would drift
 _LEVEL = 1e-3  # a gradient of this share of the rows' own counts as 0
 _CONCAVE = 0.01  # of the greatest curvature; less is the error of differences
-_WOKEN = 30.0  # how many times a gradient must grow to show that it was missing
+_REVIVAL = 30.0  # how many times a gradient must grow to show that it was missing
 _STRANDED = 3.0  # how many times more rows could gain elsewhere than their slopes show
 _FAR = 1e15  # times the guesses; a descent that gets so far is unbounded
 
 # How many starts are tried.
 _MIXED_FOR_CONVEXITY = 4
 _MIXED_PER_OUTPUT = 32
-_MOST_MIXED = 128
-_MOST_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
+_MAX_MIXED = 128
+_MAX_OUTPUTS_IN_TURN = 32  # searching output by output costs an evaluation per output and guess
 _N_DESCENTS = 3
 _SPARE_STARTS = 3  # more are shortlisted, as some will prove to be rounding
-_MOST_RIVALS = 16  # with which a start is compared, to see whether it is stranded
-_MOST_SPARE_DESCENTS = 8  # if none has found a true minimum
+_MAX_RIVALS = 16  # with which a start is compared, to see whether it is stranded
+_MAX_SPARE_DESCENTS = 8  # if none has found a true minimum
 
 # A hop is a descent from some way off an earlier end.
 _HOP = 8.0  # in lengths over which the gradients change by a tenth
 _HOPS_FROM_SYMMETRY = 6
-_MOST_HOPS = 4
-_MOST_SADDLES = 3
+_MAX_HOPS = 4
+_MAX_SADDLES = 3
 
 
 class Intercept(NamedTuple):
+    """The constant that a search has settled on."""
+
     reading: Reading  # it is not finite if no constant was
     is_minimum: bool = True  # False if trees could learn nothing at the minimum, so this is not it
     is_unbounded: bool = False
 
 
 def _is_better(challenger: Reading, holder: Reading) -> bool:
-    """Lower by more than rounding; or, outside the domain, with fewer rows outside it."""
+    """Whether a point is lower by more than rounding; or, outside the domain, less far outside."""
     if not challenger.is_finite:
         return not holder.is_finite and challenger.is_row_finite.sum() > holder.is_row_finite.sum()
     tie = _TIE * min(challenger.rounding, holder.rounding)
@@ -65,6 +67,7 @@ def _is_better(challenger: Reading, holder: Reading) -> bool:
 
 
 def _best(readings: Sequence[Reading]) -> Reading:
+    """Pick the best reading. Of those that tie, it is the earliest."""
     best = readings[0]
     for reading in readings[1:]:
         best = reading if _is_better(reading, best) else best
@@ -111,7 +114,7 @@ def _is_symmetric(reading: Reading) -> bool:
 
 
 def _credible_loss(evaluate: Evaluate, reading: Reading) -> float:
-    """The loss, plus ten times its erratic part, as two nudges show it; infinite if not finite.
+    """Add to the loss ten times its erratic part, as two nudges show it; infinite if not finite.
 
     Where huge terms cancel, or a formula is singular, a low value is only rounding.
     """
@@ -125,53 +128,59 @@ def _credible_loss(evaluate: Evaluate, reading: Reading) -> float:
     return reading.loss + 10 * erratic
 
 
-def _by_output(evaluate: Evaluate, start: Reading, guesses: Guesses) -> Reading:
+def _improve_by_output(evaluate: Evaluate, start: Reading, guesses: Guesses) -> Reading:
     """Give each output in turn the best of its guesses, as when one is a mean and one a scale."""
-    best, best_loss = start, _credible_loss(evaluate, start)
+    best = start
+    best_loss = _credible_loss(evaluate, start)
     for output in range(len(start.point)):
         points = np.tile(best.point, (len(guesses), 1))
         points[:, output] = guesses[:, output]
         for trial in map(evaluate, points):
             if not best.is_finite and _is_better(trial, best):
-                best, best_loss = trial, _credible_loss(evaluate, trial)
+                best = trial
+                best_loss = _credible_loss(evaluate, trial)
             elif trial.loss < best_loss and (loss := _credible_loss(evaluate, trial)) < best_loss:
-                best, best_loss = trial, loss
+                best = trial
+                best_loss = loss
     return best
 
 
 def _mixed_guesses(guesses: Guesses, count: int) -> Guesses:
-    """Points of which each output is drawn from a guess of its own."""
+    """Draw points of which each output comes from a different guess."""
     n_guesses, n_outputs = guesses.shape
     drawn = np.random.default_rng(0).integers(n_guesses, size=(count, n_outputs))
     return guesses[drawn, np.arange(n_outputs)]
 
 
 def _promising(evaluate: Evaluate, readings: Sequence[Reading], count: int) -> list[Reading]:
-    """The lowest few of the readings that are finite, credible and have a slope."""
-    usable = sorted((at for at in readings if at.is_finite), key=lambda reading: reading.loss)
+    """Pick the lowest few of the readings that are finite, credible and have a slope."""
+    finite = (reading for reading in readings if reading.is_finite)
+    usable = sorted(finite, key=lambda reading: reading.loss)
     # Of the rivals, the lowest are the likeliest to show that a point is stranded.
-    sloped = (reading for reading in usable if not _is_stranded(reading, usable[:_MOST_RIVALS]))
+    sloped = (reading for reading in usable if not _is_stranded(reading, usable[:_MAX_RIVALS]))
     shortlist = itertools.islice(sloped, count + _SPARE_STARTS)
     return sorted(shortlist, key=functools.partial(_credible_loss, evaluate))[:count]
 
 
 def _starts(evaluate: Evaluate, tried: list[Reading], guesses: Guesses) -> list[Reading]:
-    """The finite points from which to descend, of which there may be none."""
+    """Choose the finite points from which to descend, of which there may be none."""
     n_outputs = guesses.shape[1]
-    if not 1 < n_outputs <= _MOST_OUTPUTS_IN_TURN:
+    if not 1 < n_outputs <= _MAX_OUTPUTS_IN_TURN:
         return _promising(evaluate, tried, _N_DESCENTS)
     alike = _promising(evaluate, tried[: len(guesses)], 1)
-    n_mixed = min(_MIXED_PER_OUTPUT * (n_outputs - 1), _MOST_MIXED)
+    n_mixed = min(_MIXED_PER_OUTPUT * (n_outputs - 1), _MAX_MIXED)
     mixed = [evaluate(guess) for guess in _mixed_guesses(guesses, n_mixed)]
     seeds = [*alike, *_promising(evaluate, mixed, _N_DESCENTS - 1)] or [_best(tried + mixed)]
-    improved = {tuple(at.point): at for at in (_by_output(evaluate, at, guesses) for at in seeds)}
-    return [*alike, *(start for start in improved.values() if start.is_finite)]
+    improved = [_improve_by_output(evaluate, seed, guesses) for seed in seeds]
+    distinct = {tuple(start.point): start for start in improved}
+    return [*alike, *(start for start in distinct.values() if start.is_finite)]
 
 
 def _is_stationary(evaluate: Evaluate, reading: Reading) -> bool:
     """Whether each output's gradient is 0, or changes sign here, as it does at a kink."""
     for output in np.flatnonzero(np.abs(reading.gradient) > _LEVEL * reading.gradient_size):
-        uphill, point = np.sign(reading.gradient[output]), reading.point.copy()
+        uphill = np.sign(reading.gradient[output])
+        point = reading.point.copy()
         point[output] -= uphill * reading.eps**0.5 * (abs(point[output]) + reading.eps**0.25)
         if not uphill * evaluate(point).gradient[output] <= 0:
             return False
@@ -179,7 +188,7 @@ def _is_stationary(evaluate: Evaluate, reading: Reading) -> bool:
 
 
 def _hop(evaluate: Evaluate, end: Reading, direction: Point) -> Reading:
-    """The end of a descent from some way off in a direction; the same end if that is outside."""
+    """Descend from some way off in a direction. If that is outside the domain, keep the end."""
     points = (end.point + _HOP / 4**cut * direction for cut in range(4))
     start = next((near for near in map(evaluate, points) if near.is_finite), None)
     return end if start is None else descend(evaluate, start)
@@ -187,7 +196,7 @@ def _hop(evaluate: Evaluate, end: Reading, direction: Point) -> Reading:
 
 def _past_saddles(evaluate: Evaluate, end: Reading) -> Reading:
     """Check the curvature, by differences. Wherever it is negative, go on down that way."""
-    for _ in range(_MOST_SADDLES if len(end.point) <= _MOST_OUTPUTS_IN_TURN else 0):
+    for _ in range(_MAX_SADDLES if len(end.point) <= _MAX_OUTPUTS_IN_TURN else 0):
         lengths = lengths_at(evaluate, end)
         changes = [evaluate(end.point + step).gradient - end.gradient for step in np.diag(lengths)]
         hessian = np.array(changes) * lengths
@@ -204,21 +213,21 @@ def _past_saddles(evaluate: Evaluate, end: Reading) -> Reading:
 
 
 def _off_any_valley(evaluate: Evaluate, minimum: Reading) -> Intercept:
-    """The minimum; or a point close by, if an output has next to no gradient until another moves.
+    """Keep the minimum, or move off it if an output has next to no gradient until another moves.
 
     In a product whose best constant is 0, one factor is 0 and leaves the others nothing to learn.
     """
-    if 1 < len(minimum.point) <= _MOST_OUTPUTS_IN_TURN and minimum.gradient_size.any():
+    if 1 < len(minimum.point) <= _MAX_OUTPUTS_IN_TURN and minimum.gradient_size.any():
         for step in np.diag(lengths_at(evaluate, minimum)):
             near = evaluate(minimum.point + step)
-            is_woken = (near.gradient_size > _WOKEN * minimum.gradient_size) & (step == 0)
-            if near.is_finite and is_woken.any():
+            is_revived = (near.gradient_size > _REVIVAL * minimum.gradient_size) & (step == 0)
+            if near.is_finite and is_revived.any():
                 return Intercept(near, is_minimum=False)
     return Intercept(minimum)
 
 
 class _Merit(NamedTuple):
-    """Compared field by field; less is better."""
+    """How good the end of a descent is. It is compared field by field, and less is better."""
 
     is_unfinished: bool  # the descent ended at an edge, a pole or a flat, or was still sliding
     loss: float
@@ -234,25 +243,26 @@ class _Ends:
         self.best: Reading | None = None
         self.symmetric: Reading | None = None  # the first such end, which is likely a saddle
         self.unbounded: Reading | None = None
-        self._merit = _Merit(True, np.inf)
+        self._merit = _Merit(is_unfinished=True, loss=np.inf)
 
     @property
     def has_minimum(self) -> bool:
         return not self._merit.is_unfinished
 
     def runs_away(self, end: Reading) -> bool:
+        """Whether a descent has gone so far, or so low, that the loss must be unbounded."""
         is_far = np.abs(end.point).max() > _FAR * (1 + self.farthest_guess)
         return bool(end.loss < 0 and (is_far or end.loss < -(_FAR**2)))
 
-    def _is_known(self, end: Reading) -> bool:
+    def _ties_with_best(self, end: Reading) -> bool:
         """Whether it only ties with a sound minimum, as most descents of an easy loss do."""
         if self.best is None or not self.has_minimum or _is_symmetric(self.best):
             return False
         return abs(end.loss - self.best.loss) <= _TIE * self.best.rounding
 
     def add(self, end: Reading) -> bool:
-        """Returns whether it is the new best. A tie goes to the end that is not symmetric."""
-        if self._is_known(end):
+        """Consider an end, and return whether it is the new best. In a tie, symmetric ends lose."""
+        if self._ties_with_best(end):
             return False
         if self.symmetric is None and _is_symmetric(end):
             self.symmetric = end
@@ -268,10 +278,11 @@ class _Ends:
             handicap = -handicap
         # Where large terms cancel exactly, a loss looks perfect, and has no slope in any row.
         is_minimum = end.gradient_size.all() and _is_stationary(self.evaluate, end)
-        merit = _Merit(not is_minimum, _credible_loss(self.evaluate, end))
+        merit = _Merit(is_unfinished=not is_minimum, loss=_credible_loss(self.evaluate, end))
         is_best = merit._replace(loss=merit.loss + handicap) < self._merit
         if is_best:
-            self.best, self._merit = end, merit
+            self.best = end
+            self._merit = merit
         return is_best
 
     def hop_from(self, end: Reading, n_hops: int, rng: np.random.Generator) -> bool:
@@ -285,13 +296,13 @@ class _Ends:
         rng = np.random.default_rng(0)
         if self.symmetric is not None:
             self.hop_from(self.symmetric, _HOPS_FROM_SYMMETRY, rng)
-        for _ in range(_MOST_HOPS):
+        for _ in range(_MAX_HOPS):
             if self.best is None or not self.hop_from(self.best, 1, rng):
                 return
 
 
 def _guess_with_a_slope(tried: list[Reading]) -> Reading:
-    """Where to start a bounded loss that is least at infinity, with nothing there to learn from."""
+    """Choose a start for a bounded loss that is least at infinity, where it has no slope."""
     usable = [reading for reading in tried if reading.is_finite]
     for guesses in (tried[:N_PLAIN], tried):
         sloped = [guess for guess in guesses if guess.is_finite and not _is_stranded(guess, usable)]
@@ -301,8 +312,9 @@ def _guess_with_a_slope(tried: list[Reading]) -> Reading:
 
 
 def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
-    """The best constant that descents from the guesses find. The first two must be 0 and 1."""
-    at_zero, at_one = tried = [evaluate(guess) for guess in guesses[:2]]
+    """Find the best constant by descents from the guesses, whose first two must be 0 and 1."""
+    tried = [evaluate(guess) for guess in guesses[:2]]
+    at_zero, at_one = tried
     if all(guess.is_finite and guess.is_settled(_TIE).all() for guess in tried):
         is_level = abs(rise(at_zero, at_one)) <= _TIE * at_one.rounding
         if is_level and not _is_symmetric(at_zero):
@@ -323,10 +335,11 @@ def search(evaluate: Evaluate, guesses: Guesses) -> Intercept:
             return Intercept(end)
         ends.add(end)
 
+    # Otherwise, descend from several starts, and then from around where those descents end.
     for start in _starts(evaluate, tried, guesses):
         ends.add(descend(evaluate, start))
     # The lowest starts can all lie on one slope that leads nowhere, so then any other will do.
-    for start in ends.usable[:_MOST_SPARE_DESCENTS]:
+    for start in ends.usable[:_MAX_SPARE_DESCENTS]:
         if not ends.has_minimum and not _is_stranded(start, ends.usable):
             ends.add(descend(evaluate, start))
     if guesses.shape[1] > 1:

@@ -13,20 +13,20 @@ from jaxboost.training.job import checked_params, make_job
 from jaxboost.training.prepare import prepare
 from jaxboost.training.stalls import StalledFit
 
-_SETTINGS = {"n_estimators": 30, "max_depth": 4}
-_MOST_FEATURES = 8
-_LEAST_NEWTON_SHARE = 0.1  # of what "auto" gains
+_PARAMS = {"n_estimators": 30, "max_depth": 4}
+_MAX_FEATURES = 8
+_MIN_NEWTON_SHARE = 0.1  # of what "auto" gains
 
 
-def _with_telling_features(data: Targets) -> Dataset:
-    """The best features that there could be, so that only the loss can be at fault."""
+def _with_labels_as_features(data: Targets) -> Dataset:
+    """Add the best features that there could be, so that only the loss can be at fault."""
     columns = [column.reshape(len(data), -1) for column in (data.y, *data.extras.values())]
-    features = np.hstack(columns)[:, :_MOST_FEATURES].astype(np.float64)
+    features = np.hstack(columns)[:, :_MAX_FEATURES].astype(np.float64)
     return Dataset(np.where(np.isfinite(features), features, np.nan), **data.columns())
 
 
 def _finished_fit(objective: Objective, data: Dataset, update: str) -> Fit:
-    params = checked_params(_SETTINGS | {"update": update})
+    params = checked_params(_PARAMS | {"update": update})
     fit = Fit(prepare(make_job(objective, params, data)), params)
     while not fit.is_over:
         fit.advance()
@@ -34,21 +34,23 @@ def _finished_fit(objective: Objective, data: Dataset, update: str) -> Fit:
 
 
 def _fall_of_loss(fit: Fit) -> float:
+    """Measure how far the training loss fell, from the first round to the last."""
     losses = fit.model().history["train"]["loss"]
     return float(losses[0] - losses[-1])
 
 
 def _what_newton_does(objective: Objective, data: Dataset, auto: Fit) -> str:
+    """Repeat the fit with `update="newton"`, and say how that compares with the default."""
     try:
         fall = _fall_of_loss(_finished_fit(objective, data, "newton"))
     except FloatingPointError:
         return "diverged"
-    return "stalled" if fall < _LEAST_NEWTON_SHARE * _fall_of_loss(auto) else "trained too"
+    return "stalled" if fall < _MIN_NEWTON_SHARE * _fall_of_loss(auto) else "trained too"
 
 
 def trial_findings(objective: Objective, targets: Targets, is_nonsmooth: bool) -> Iterator[Finding]:
-    """What happened in the trial. Run this inside `jax.enable_x64` for a fit in float64."""
-    data = _with_telling_features(targets)
+    """Run the trial fit and report on it. For float64, call this inside `jax.enable_x64`."""
+    data = _with_labels_as_features(targets)
     try:
         fit = _finished_fit(objective, data, "auto")
     except StalledFit as error:
