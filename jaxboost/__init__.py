@@ -3,13 +3,13 @@
 import importlib
 from typing import Any
 
-from jaxboost import functional, objectives
+from jaxboost import functional, objectives, trees
 from jaxboost.boosting.parts import Combiner, Learner, Quadratic, Sampler, Step, UpdateRule
 from jaxboost.boosting.tree_learner import Tree
 from jaxboost.boosting.trust_state import Auto
 from jaxboost.data.dataset import Dataset
 from jaxboost.model.model import Model, load
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.derivatives import derivatives
 from jaxboost.objectives.objective import Objective
 from jaxboost.studies.ablate import ablate
@@ -55,6 +55,7 @@ __all__ = [
     "objectives",
     "sweep",
     "train",
+    "trees",
 ]
 
 source.remember_definitions()

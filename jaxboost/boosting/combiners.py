@@ -25,7 +25,7 @@ from jaxboost.boosting.parts import (
 )
 from jaxboost.objectives.bound import Margins
 from jaxboost.trees.kernels.layout import Kernels
-from jaxboost.trees.structure import route_width
+from jaxboost.trees.structure import split_table_width
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,7 @@ class Momentum:
 class PastRounds(NamedTuple):
     """Dart's state: the trees so far. Their values are rescaled whenever they are dropped."""
 
-    routes: Int32[Array, "rounds trees nodes columns"]
+    splits: Int32[Array, "rounds trees nodes columns"]
     values: Float[Array, "rounds values nodes"]
     n_rounds: Int32[Array, ""]
 
@@ -142,10 +142,10 @@ class Dart:
     moves_margins = True
 
     def init(self, features: Features, margins: Margins, velocity: Margins | None) -> PastRounds:
-        routes_shape = (self.max_rounds, self.n_trees, self.n_nodes, route_width(features))
+        routes_shape = (self.max_rounds, self.n_trees, self.n_nodes, split_table_width(features))
         values_shape = (self.max_rounds, self.n_parallel * len(margins), self.n_nodes)
         return PastRounds(
-            routes=jnp.zeros(routes_shape, jnp.int32),
+            splits=jnp.zeros(routes_shape, jnp.int32),
             values=jnp.zeros(values_shape, margins.dtype),
             n_rounds=jnp.int32(0),
         )
@@ -188,7 +188,7 @@ class Dart:
         shares = jnp.where(dropout.is_dropped, dropout.kept_share, 1)
         rescaled = state.values * shares[:, None, None]
         past = PastRounds(
-            routes=state.routes.at[state.n_rounds].set(fitted.trees.structure.routes),
+            splits=state.splits.at[state.n_rounds].set(fitted.trees.structure.splits),
             values=rescaled.at[state.n_rounds].set(values),
             n_rounds=state.n_rounds + 1,
         )
@@ -224,7 +224,7 @@ def _sum_of_dropped(
     def add_next(context: tuple[FeatureColumns, PastRounds], summing: _Summing) -> _Summing:
         columns, past = context
         index = summing.is_left.argmax()
-        total = add_trees(kernels, columns, past.routes[index], summing.total, past.values[index])
+        total = add_trees(kernels, columns, past.splits[index], summing.total, past.values[index])
         return _Summing(summing.is_left.at[index].set(False), total)
 
     def goes_on(summing: _Summing) -> Bool[Array, ""]:

@@ -10,7 +10,14 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from jaxboost.boosting.compiler_hints import map_first_axis
 from jaxboost.boosting.loss import BoundLoss, PerRow
-from jaxboost.boosting.parts import FeatureColumns, ManyMargins, Routes, RowCounts, Trees, Values
+from jaxboost.boosting.parts import (
+    FeatureColumns,
+    ManyMargins,
+    RowCounts,
+    SplitTable,
+    Trees,
+    Values,
+)
 from jaxboost.boosting.records import pytree, static
 from jaxboost.objectives.bound import Margins
 from jaxboost.trees.constraints import made_monotone
@@ -30,22 +37,26 @@ def add_leaf_values(margins: Margins, values: Values, leaves: Leaves) -> Margins
 
 
 def add_trees(
-    kernels: Kernels, columns: FeatureColumns, routes: Routes, margins: ManyMargins, values: Values
+    kernels: Kernels,
+    columns: FeatureColumns,
+    splits: SplitTable,
+    margins: ManyMargins,
+    values: Values,
 ) -> ManyMargins:
     """Send rows down a round's trees, of which each output may have several, and add the values."""
     n_outputs = len(jax.tree.leaves(margins)[0])
     n_fits = len(values) // n_outputs
 
-    def add_fit(margins: ManyMargins, fit: tuple[Routes, Values]) -> tuple[ManyMargins, None]:
-        routes, values = fit
-        leaves = map_first_axis(functools.partial(find_leaves, kernels, columns), routes)
+    def add_fit(margins: ManyMargins, fit: tuple[SplitTable, Values]) -> tuple[ManyMargins, None]:
+        splits, values = fit
+        leaves = map_first_axis(functools.partial(find_leaves, kernels, columns), splits)
         return jax.tree.map(lambda array: add_leaf_values(array, values, leaves), margins), None
 
     if n_fits == 1:
-        margins, _ = add_fit(margins, (routes, values))
+        margins, _ = add_fit(margins, (splits, values))
         return margins
     by_fit = jax.tree.map(
-        lambda array: array.reshape(n_fits, -1, *array.shape[1:]), (routes, values)
+        lambda array: array.reshape(n_fits, -1, *array.shape[1:]), (splits, values)
     )
     margins, _ = lax.scan(add_fit, margins, by_fit)
     return margins
@@ -61,7 +72,7 @@ def in_sample(counts: RowCounts, terms: Float[Array, "*axes rows"]) -> Float[Arr
 class MonotoneProjection:
     """Makes any values of a round's leaves obey the monotone constraints."""
 
-    routes: Routes
+    splits: SplitTable
     covers: Float[Array, "trees nodes"]
     directions: Int32[Array, "trees nodes"]
     max_depth: int = static()
@@ -69,7 +80,7 @@ class MonotoneProjection:
 
     def __call__(self, values: Values) -> Values:
         project_tree = functools.partial(made_monotone, depth=self.max_depth)
-        return jax.vmap(project_tree)(values, self.routes, self.covers, self.directions)
+        return jax.vmap(project_tree)(values, self.splits, self.covers, self.directions)
 
 
 @pytree

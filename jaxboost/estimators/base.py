@@ -16,7 +16,7 @@ from jaxboost.data.dataset import Dataset
 from jaxboost.estimators.parameters import EstimatorParams
 from jaxboost.estimators.row_data import Extras, RowData, Table, row_columns, separated
 from jaxboost.model.model import Model, Rounds
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.names import OBJECTIVE_OPTIONS, suggestion
 from jaxboost.objectives.objective import Objective, RowFunction
 from jaxboost.studies.folds import hold_out, strata_of

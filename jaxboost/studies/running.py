@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxboost.native import team
+from jaxboost.native import thread_pool
 from jaxboost.native.host import core_count
 from jaxboost.studies.batches import advance_together, affordable_batch_size, program_key
 from jaxboost.studies.result_store import ResultStore
@@ -67,7 +67,7 @@ class _Runner:
         n_threads = min(self.options.n_jobs or default_threads, n_trials)
         devices = itertools.cycle(self.devices)
         bar = ProgressBar(n_trials, self.options.verbose, "fit")
-        with team.shared_by(n_threads), ThreadPoolExecutor(n_threads) as pool:
+        with thread_pool.shared_by(n_threads), ThreadPoolExecutor(n_threads) as pool:
             workers = [
                 pool.submit(self._work, next(devices), jax.enable_x64.value)
                 for _ in range(n_threads)

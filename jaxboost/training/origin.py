@@ -42,7 +42,7 @@ def _without_rare_categories(data: Dataset) -> Schema:
     cuts = data.cuts
     categories = {}
     for column, levels in data.schema.categories.items():
-        n_binned = int((cuts.counts[cuts.sources == column] - 1).sum())
+        n_binned = int((cuts.counts[cuts.column_of_feature == column] - 1).sum())
         categories[column] = levels[:n_binned]
     return data.schema._replace(categories=categories)
 

@@ -100,7 +100,7 @@ def _depth_to_compile(job: Job, shares_depths: bool) -> int:
     """Choose the depth to make room for. Spare room costs little, unless every tree is kept."""
     params = job.params
     keeps_many_trees = params.booster == "dart" or params.num_parallel_tree > 1
-    if not shares_depths or keeps_many_trees or not on_cpu() or job.is_released:
+    if not shares_depths or keeps_many_trees or params.learner or not on_cpu() or job.is_released:
         return int(params.max_depth)
     return max(int(params.max_depth), _SHARED_DEPTH)
 

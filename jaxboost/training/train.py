@@ -13,7 +13,7 @@ from jax.typing import ArrayLike
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.processes import SpreadDataset, from_every_process
 from jaxboost.model.model import Model
-from jaxboost.native.team import limit_threads
+from jaxboost.native.thread_pool import limit_threads
 from jaxboost.objectives.objective import Objective, RowFunction
 from jaxboost.training import interrupts
 from jaxboost.training.checkpoints import Checkpoints

@@ -4,7 +4,7 @@ import functools
 
 from jaxboost.native import xla
 from jaxboost.native.host import available_cores, core_count
-from jaxboost.native.team import MOST_SERIAL_VALUES
+from jaxboost.native.thread_pool import MOST_SERIAL_VALUES
 
 _LOW_MEMORY_MIN_SIZE = 1 << 21
 
