@@ -23,6 +23,8 @@ Slot = int
 Slots = tuple[Slot, ...]
 Function = Callable[..., Sequence[jax.Array]]
 
+_MAX_COPIED_SIZE = 128
+
 _outside = core.Primitive("outside_call")
 _outside.multiple_results = True
 _outside.def_abstract_eval(
@@ -167,8 +169,17 @@ def cut(traced: core.ClosedJaxpr) -> tuple[Plan, list[Source]]:
         NotImplementedError: If a call lies inside anything but a loop or a plain function.
     """
     graph = _Graph()
+    has_loop = any(equation.primitive.name == "while" for equation in traced.jaxpr.eqns)
     arguments = [graph.new_slot(variable.aval) for variable in traced.jaxpr.invars]
     nodes: list[_Node] = []
+    # A NumPy argument is sent again at each call that reads it, so the small ones, of which there
+    # are many, first pass through a stage.
+    arguments = [
+        graph.apply(jnp.asarray, (slot,), graph.types[slot], nodes)
+        if graph.types[slot].size <= _MAX_COPIED_SIZE and has_loop
+        else slot
+        for slot in arguments
+    ]
     results = graph.stored(graph.inline(traced, arguments, nodes), nodes)
     sources: list[Source] = []
     instructions = _schedule(graph, nodes, results, (), sources)
@@ -181,7 +192,6 @@ class _Operation(NamedTuple):
     function: Function
     inputs: Slots
     outputs: Slots
-    updates_first_input: bool = False
 
 
 _Node = _Operation | OutsideCall | Loop
@@ -274,8 +284,7 @@ class _Graph:
         if _calls_outside(equation) or equation.effects:
             raise NotImplementedError(f"{name} cannot be run in stages")
         function = functools.partial(_evaluate, equation)
-        is_update = name == "dynamic_update_slice"
-        return self.add(_Operation(function, inputs, outputs, is_update), nodes)
+        return self.add(_Operation(function, inputs, outputs), nodes)
 
     def _add_loop(
         self,
@@ -410,10 +419,9 @@ def _buffers_of(graph: _Graph, loop: Loop) -> Slots:
         readers = [node for node, slots in zip(loop.body, reads, strict=True) if carried in slots]
         if len(readers) != 1 or not isinstance(readers[0], _Operation):
             continue
-        update = readers[0]
-        is_filled = update.updates_first_input and update.outputs == (following,)
+        is_filled = readers[0].outputs == (following,) and graph.types[carried].size > 1
         is_private = first in graph.unshared and loop.nexts.count(following) == 1
-        if is_filled and is_private and update.inputs[0] == carried and carried not in loop.nexts:
+        if is_filled and is_private and carried not in loop.nexts:
             buffers.append(carried)
     return tuple(buffers)
 

@@ -19,9 +19,10 @@ from jaxboost.objectives.tracing import Traced, primitives_in
 
 Keywords = Mapping[str, Any]
 Prediction = Float[Array, "*unit"]
-Mode = Literal["forward", "reverse", "differences", "none"]  # of taking second derivatives
+Mode = Literal["unrolled", "forward", "reverse", "differences", "none"]  # of second derivatives
 
 MAX_EXACT_PRODUCTS = 256
+_MAX_UNROLLED_OUTPUTS = 2
 _PROBES = 16
 _FISHER_DRAWS = 256
 _DRAWS_AT_ONCE = 16  # each takes as much memory as the gradients
@@ -109,6 +110,10 @@ def _true_hessian(
     if mode == "forward" and pred.ndim == 0:
         (value, gradient), (_, hessian) = jax.jvp(with_gradient, (pred,), (jnp.ones_like(pred),))
         return value, gradient, hessian
+    if mode == "unrolled":
+        (value, gradient), linear = jax.linearize(with_gradient, pred)
+        axes = np.eye(pred.size, dtype=pred.dtype)
+        return value, gradient, jnp.stack([linear(axis)[1][k] for k, axis in enumerate(axes)])
     if mode == "forward" and is_full:
         return *with_gradient(pred), jax.hessian(loss)(pred)
     if mode == "forward":
@@ -279,6 +284,10 @@ def trace_expansion(
         return FrozenUnit(_differentiate(objective, None, modes, *example), None)
 
     lifted, literals = lift_literals(written, example[0].dtype)
+    n_outputs, *coupled = example[0].shape
+    is_few = 1 < n_outputs <= _MAX_UNROLLED_OUTPUTS and not coupled
+    if is_few and modes[0] == "forward" and objective.curvature in (None, "diagonal"):
+        modes = ("unrolled", *modes[1:])  # a loop over so few takes longer to compile
     # Differentiating takes milliseconds, which are saved if only the loss's numbers have changed.
     kind = callable(objective.curvature) or objective.curvature
     cached = _cached_expansion(lifted.digest, written.rules, kind, modes, example[0].shape)

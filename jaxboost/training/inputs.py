@@ -24,7 +24,7 @@ def training_set(X: Any, y: Any, options: Mapping[str, Any]) -> Dataset:
         return Dataset(X, y, **chosen)
     if chosen or y is not None:
         raise ValueError(
-            f"X is a Dataset, so {next(iter(chosen), 'y')} must be eval_data to the Dataset"
+            f"X is a Dataset, so {next(iter(chosen), 'y')} must be given to the Dataset"
         )
     return X
 

@@ -9,7 +9,7 @@ from jaxboost.boosting.loss import BoundLoss, PerOutput
 from jaxboost.objectives.bound import MODEST_MARGIN, WITH_GRADIENT, Margins
 from jaxboost.objectives.intercept.descent import Point, Reading
 from jaxboost.objectives.intercept.guesses import guesses_for
-from jaxboost.training.compilation import run_briefly
+from jaxboost.training.compilation import of_arrays
 
 HostMargins = Float[np.ndarray, "outputs rows"]
 RowNumbers = Int[np.ndarray, " sampled"]
@@ -43,10 +43,11 @@ class Probe:
         self.offset = offset
         # A few rows cost less to return than a second program does to compile.
         is_large = offset.size > _MAX_UNSAMPLED_MARGINS
-        self._function = _sums_alone if is_large and not keeps_rows else _sums_and_rows
+        function = _sums_alone if is_large and not keeps_rows else _sums_and_rows
+        with jax.debug_nans(False):
+            self._function = of_arrays(function, loss, offset, offset[:, 0], size=offset.size)
         # Placing an array takes longer than passing a small one a few dozen times.
-        is_small = offset.size <= _SAMPLE_ROWS
-        self._placed_offset = offset if is_small else jax.device_put(offset)
+        self._placed_offset = jax.device_put(offset) if is_large else offset
         self._eps = max(float(np.finfo(offset.dtype).eps), _LEAST_EPS)
 
     def __call__(self, constant: Point) -> Reading:
@@ -59,10 +60,9 @@ class Probe:
 
     def _read(self, offset: Margins | HostMargins, constant: Point) -> Reading:
         rounded = constant.astype(offset.dtype)
-        arguments = (self.loss, offset, rounded)
         # Points outside the loss's domain are tried on purpose.
         with jax.debug_nans(False):
-            totals, by_row = run_briefly(self._function, *arguments, size=offset.size)
+            totals, by_row = self._function(offset, rounded)
         sums, sizes = np.asarray(totals, np.float64)
         terms = np.asarray(by_row)
         return Reading(
@@ -84,7 +84,7 @@ def _counted_rows(loss: BoundLoss) -> range | RowNumbers:
 
 
 def choose_sample(loss: BoundLoss, n_outputs: int) -> RowNumbers | None:
-    """Choose the rows on which to explore a large loss; None if it is to be explored whole."""
+    """Choose the rows on which to explore large data; None if it is to be explored whole."""
     counted = _counted_rows(loss)
     most_rows = max(_SAMPLE_ROWS, _MAX_UNSAMPLED_MARGINS // n_outputs)
     if len(counted) <= most_rows or not loss.is_separable:

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxboost.boosting.loss import BoundLoss
@@ -53,8 +54,16 @@ def run_briefly(
     `size` is the number of margins.
     """
     arguments = (loss, *others)
-    staged = stages.run(function, arguments, size) if _can_use_stages(loss) else None
-    return whole.run(function, arguments, size) if staged is None else staged.result
+    runner = stages.runner_for(function, arguments, size) if _can_use_stages(loss) else None
+    return whole.run(function, arguments, size) if runner is None else runner()
+
+
+def of_arrays(
+    function: Callable[..., Result], loss: BoundLoss, *examples: ArrayLike, size: int
+) -> Callable[..., Result]:
+    """Give `run_briefly` as a function of arrays like the examples, which is quicker to call."""
+    runner = stages.runner_for(function, (loss, *examples), size) if _can_use_stages(loss) else None
+    return runner or (lambda *arrays: whole.run(function, (loss, *arrays), size))
 
 
 def run_rounds(
@@ -77,11 +86,12 @@ def run_rounds(
         with contextlib.suppress(NotImplementedError):  # if it has no stages
             return whole.run(stages.run_linked, linked_arguments, size, consumes_first=True)
 
-    staged = stages.run(function, arguments, size)
-    if staged is None:
+    runner = stages.runner_for(function, arguments, size)
+    if runner is None:
         return whole.run(function, arguments, size, consumes_first=True)
+    result = runner()
     if len(_spent_on_stages) > _MAX_ACCOUNTS:
         _spent_on_stages.clear()
     seconds_per_call = _SECONDS_PER_CALL + _SECONDS_PER_CALL_AND_MARGIN * size
-    _spent_on_stages[account] += staged.n_calls * seconds_per_call
-    return staged.result
+    _spent_on_stages[account] += runner.n_calls * seconds_per_call
+    return result

@@ -2,12 +2,17 @@
 
 import dataclasses
 import functools
+import math
+import operator
 import pickle
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxboost.boosting.loss import BoundLoss
@@ -26,12 +31,11 @@ from jaxboost.objectives.expansion import Expansion
 from jaxboost.training.compilation import source, whole
 from jaxboost.training.compilation.store import Store
 
-Result = TypeVar("Result")
-
 _HESSIAN_PRODUCT = 0  # in place of a number of terms
 # Up to so much arithmetic, computing all terms costs less than compiling a program for fewer. The
 # value is needed in every round, and the gradient alone mostly before the first.
 _MAX_SPARE_WORK = {VALUE_ONLY: 4e6, WITH_GRADIENT: 2e7}
+_MAX_SMALL_SIZE = 1 << 15  # margins
 
 
 @jax.tree_util.register_static
@@ -41,6 +45,19 @@ class _Request(NamedTuple):
     loss: int  # its place among the function's arguments
     n_terms: int
     shape: tuple[int, ...]  # of the margins
+
+
+def _shapes_of_terms(
+    margins: Margins, params: LossParams, has_matrices: bool
+) -> list[tuple[int, ...]]:
+    n_outputs, n_rows = margins.shape
+    curvature_shape = (n_outputs, *margins.shape) if has_matrices else margins.shape
+    return [(n_rows,), margins.shape, curvature_shape, (len(params), n_rows)]
+
+
+def _is_packed(margins: Margins, has_matrices: bool) -> bool:
+    """Tell whether the terms come as one array, which compiles sooner and runs a little slower."""
+    return margins.size <= _MAX_SMALL_SIZE and not has_matrices
 
 
 @jax.tree_util.register_static
@@ -55,10 +72,15 @@ class _Placeholder:
     def expand_off_zero(
         self, rows: Rows, margins: Margins, params: LossParams, n_terms: int
     ) -> Expansion:
-        n_outputs, n_rows = margins.shape
-        curvature_shape = (n_outputs, *margins.shape) if self.has_matrices else margins.shape
-        shapes = [(n_rows,), margins.shape, curvature_shape, (len(params), n_rows)]
-        terms: list[PyTree] = self._call(n_terms, shapes[:n_terms], rows, params, margins)
+        shapes = _shapes_of_terms(margins, params, self.has_matrices)
+        terms: list[PyTree]
+        if _is_packed(margins, self.has_matrices):
+            sizes = [math.prod(shape[:-1]) for shape in shapes]
+            (packed,) = self._call(n_terms, [(sum(sizes), margins.shape[1])], rows, params, margins)
+            starts = np.cumsum([0, *sizes])
+            terms = [packed[starts[i] : starts[i + 1]].reshape(shapes[i]) for i in range(n_terms)]
+        else:
+            terms = self._call(n_terms, shapes[:n_terms], rows, params, margins)
         return Expansion(*terms, *[None] * (ALL_TERMS - n_terms))
 
     def hessian_product(
@@ -111,7 +133,15 @@ def _answer(request: _Request, function: FrozenLoss, rows: Rows, per_call: PyTre
     rows = rows._replace(y=y, weight=weight, extras=extras)
     if request.n_terms == _HESSIAN_PRODUCT:
         return function.hessian_product(rows, margins, params, *direction)
-    return function.expand_off_zero(rows, margins, params, request.n_terms)
+    terms = function.expand_off_zero(rows, margins, params, request.n_terms)
+    if not _is_packed(margins, function.has_matrices):
+        return terms
+    shapes = _shapes_of_terms(margins, params, has_matrices=False)
+    pieces = [
+        jnp.zeros(shape, margins.dtype) if term is None else term
+        for term, shape in zip(terms, shapes, strict=True)
+    ]
+    return jnp.vstack(pieces)
 
 
 def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature, list[jax.Array]]:
@@ -138,19 +168,44 @@ def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature,
     return signature, jax.tree.leaves(fixed)
 
 
+def _remembering(program: executables.Function) -> executables.Function:
+    """Skip a call that repeats the last, as when a round begins where the last was checked."""
+    last_others: Sequence[jax.Array] = ()
+    last_margins = b""
+    last_results: Sequence[jax.Array] = ()
+
+    def call(*arrays: jax.Array) -> Sequence[jax.Array]:
+        nonlocal last_others, last_margins, last_results
+        *others, margins = arrays
+        margin_bytes = np.asarray(margins).tobytes()
+        if margin_bytes != last_margins or not all(map(operator.is_, others, last_others)):
+            last_results = program(*arrays)
+            last_others = others
+            last_margins = margin_bytes
+        return last_results
+
+    return call
+
+
 class _LossPrograms(dict[Hashable, executables.Function]):
     """The programs that answer a plan's requests. Each is compiled when it is first called for."""
 
     def __init__(self, losses: list[BoundLoss], is_traced: bool = False) -> None:
         self._losses = losses
         self._is_traced = is_traced
+        self._programs: dict[Hashable, executables.Function] = {}  # one can serve many requests
 
     def __missing__(self, request: _Request) -> executables.Function:
         signature, fixed = loss_signature(self._losses[request.loss], request)
         if self._is_traced:
             self[request] = lambda *arrays: jax.tree.leaves(signature.of_arrays(*fixed, *arrays))
         else:
-            self[request] = functools.partial(whole.program_for(signature).function, *fixed)
+            key = (request.loss, signature)
+            if key not in self._programs:
+                program = functools.partial(whole.program_for(signature).function, *fixed)
+                is_small = math.prod(request.shape) <= _MAX_SMALL_SIZE
+                self._programs[key] = _remembering(program) if is_small else program
+            self[request] = self._programs[key]
         return self[request]
 
 
@@ -205,26 +260,30 @@ def _load_or_compile(signature: whole.Signature) -> _Staged | None:
     return staged
 
 
-class Run(NamedTuple, Generic[Result]):
-    result: Result
-    n_calls: int
+class Runner:
+    """A function's stages, with the programs for its losses."""
+
+    def __init__(self, staged: _Staged, losses: list[BoundLoss], shared: PyTree) -> None:
+        self._staged = staged
+        self._functions = [stage.function for stage in staged.stages]
+        self._losses = _LossPrograms(losses)
+        self._arrays = jax.tree.leaves(shared)
+        self.n_calls = 0
+
+    def __call__(self, *last_arrays: ArrayLike) -> PyTree:
+        """Compute the function, with other arrays in place of the last of its arguments."""
+        arrays: list[PyTree] = [*self._arrays[: len(self._arrays) - len(last_arrays)], *last_arrays]
+        results, n_calls = staging.run(self._staged.plan, self._functions, self._losses, arrays)
+        self.n_calls += n_calls
+        return jax.tree.unflatten(self._staged.result_structure, results)
 
 
-def run(function: Callable[..., Result], arguments: PyTree, size: int) -> Run[Result] | None:
-    """Compute `function(*arguments)` in stages; None if it cannot be cut into any."""
+def runner_for(function: Callable[..., PyTree], arguments: PyTree, size: int) -> Runner | None:
+    """Find or compile the stages of `function(*arguments)`; None if it cannot be cut into any."""
     shared = without_losses(arguments)
     signature = whole.signature_of(function, shared, size)
     staged = plans.get(signature, lambda: _load_or_compile(signature))
-    if staged is None:
-        return None
-    arrays = jax.tree.leaves(shared)
-    if any(isinstance(instruction, staging.Loop) for instruction in staged.plan.instructions):
-        arrays = jax.device_put(arrays)  # or each turn would do it again
-    programs = [stage.function for stage in staged.stages]
-    results, n_calls = staging.run(
-        staged.plan, programs, _LossPrograms(losses_in(arguments)), arrays
-    )
-    return Run(jax.tree.unflatten(staged.result_structure, results), n_calls)
+    return None if staged is None else Runner(staged, losses_in(arguments), shared)
 
 
 @jax.tree_util.register_static
