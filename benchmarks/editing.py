@@ -68,7 +68,7 @@ def with_xgboost(job: str, loss: Loss, X: np.ndarray, y: np.ndarray) -> np.ndarr
     @jax.vmap
     def derivatives(pred: Any, label: Any) -> tuple[Any, Any]:
         g, h = jax.grad(loss)(pred, label), jax.hessian(loss)(pred, label)
-        return g, jnp.maximum(jnp.diag(h) if n_outputs > 1 else h, jnp.abs(g))
+        return g, jnp.maximum(jnp.abs(jnp.diag(h)) + 0.5 if n_outputs > 1 else h, jnp.abs(g))
 
     def objective(pred: np.ndarray, _: Any) -> tuple[np.ndarray, ...]:
         return tuple(map(np.asarray, derivatives(pred, y[:N_ROWS])))

@@ -66,7 +66,7 @@ def test_a_plan_computes_what_was_traced(seed):
     functions = [source.function for source in sources]
     programs = [jax.jit(source.function, donate_argnums=source.consumed) for source in sources]
     staged, _ = staging.run(plan, programs, outside, arguments)
-    linked = jax.jit(lambda never: staging.link(plan, functions, outside, arguments, never))(False)
+    linked = jax.jit(lambda arguments: staging.link(plan, functions, outside, arguments))(arguments)
     for *results, expected in zip(staged, linked, tangle(*arguments, jnp.sqrt), strict=True):
         np.testing.assert_array_equal(*results)
         np.testing.assert_allclose(results[0], expected, rtol=1e-6)

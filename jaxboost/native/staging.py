@@ -123,21 +123,16 @@ def link(
     stages: Sequence[Function],
     outside: Mapping[Hashable, Function],
     arguments: Sequence[jax.Array],
-    never: jax.Array,
 ) -> list[jax.Array]:
     """Follow a plan under `jit`, to make one program that rounds exactly as `run` does.
 
     XLA fuses a product into a sum wherever it can, which saves a rounding. So every function stays
-    a call, into which nothing is fused, and keeps any spare results. `never` is a traced False.
+    a call, into which nothing is fused.
     """
 
-    def call(function: Function, inputs: list[jax.Array], n_wanted: int) -> list[jax.Array]:
+    def call(function: Function, inputs: list[jax.Array]) -> list[jax.Array]:
         first, *others = jax.jit(lambda *arrays: function(*arrays))(*inputs)
-        results = [set_xla_metadata(first, inlineable="false"), *others]
-        for spare in results[n_wanted:]:
-            if spare.size:
-                results[0] = jnp.where(never, spare.ravel()[0], results[0])
-        return results[:n_wanted]
+        return [set_xla_metadata(first, inlineable="false"), *others]
 
     def follow(instructions: list[Any], slots: dict[Slot, jax.Array]) -> dict[Slot, jax.Array]:
         for instruction in instructions:
@@ -146,7 +141,7 @@ def link(
             else:
                 name, inputs, outputs = instruction
                 function = stages[name] if type(instruction) is Stage else outside[name]
-                values = call(function, [slots[slot] for slot in inputs], len(outputs))
+                values = call(function, [slots[slot] for slot in inputs])
             slots = slots | dict(zip(outputs, values, strict=True))
         return slots
 

@@ -11,7 +11,6 @@ import os
 from collections.abc import Callable
 from typing import TypeVar
 
-import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
@@ -24,8 +23,8 @@ Result = TypeVar("Result")
 _WAYS = ("auto", "stages", "whole")
 _MAX_STAGED_SIZE = 1 << 22  # margins; stages keep more arrays alive than an uncut program does
 # These are estimates and not timings, so that a script does the same on every run.
-_SECONDS_PER_CALL = 20e-6
-_SECONDS_PER_CALL_AND_MARGIN = 0.2e-9
+_SECONDS_PER_CALL = 45e-6
+_SECONDS_PER_CALL_AND_MARGIN = 0.7e-9
 _SECONDS_TO_LINK = 1.5
 _SECONDS_TO_LINK_PER_EQUATION = 0.01  # of the loss and its derivatives
 _MAX_ACCOUNTS = 1024
@@ -45,6 +44,14 @@ def _can_use_stages(loss: BoundLoss) -> bool:
     return not isinstance(loss.kernels, Portable) and whole.compiles_ahead()
 
 
+def _brief_runner(
+    function: Callable[..., PyTree], loss: BoundLoss, others: PyTree, size: int
+) -> stages.Runner | None:
+    if not _can_use_stages(loss):
+        return None
+    return stages.runner_for(function, (loss, *others), size, is_brief=True)
+
+
 def run_briefly(
     function: Callable[..., Result], loss: BoundLoss, *others: PyTree, size: int
 ) -> Result:
@@ -54,7 +61,7 @@ def run_briefly(
     `size` is the number of margins.
     """
     arguments = (loss, *others)
-    runner = stages.runner_for(function, arguments, size) if _can_use_stages(loss) else None
+    runner = _brief_runner(function, loss, others, size)
     return whole.run(function, arguments, size) if runner is None else runner()
 
 
@@ -62,7 +69,7 @@ def of_arrays(
     function: Callable[..., Result], loss: BoundLoss, *examples: ArrayLike, size: int
 ) -> Callable[..., Result]:
     """Give `run_briefly` as a function of arrays like the examples, which is quicker to call."""
-    runner = stages.runner_for(function, (loss, *examples), size) if _can_use_stages(loss) else None
+    runner = _brief_runner(function, loss, examples, size)
     return runner or (lambda *arrays: whole.run(function, (loss, *arrays), size))
 
 
@@ -76,7 +83,7 @@ def run_rounds(
     if size > _MAX_STAGED_SIZE or not _can_use_stages(loss):
         return whole.run(function, arguments, size, consumes_first=True)
 
-    linked_arguments = (first, others, stages.Linked(function), np.False_)
+    linked_arguments = (first, others, stages.Linked(function))
     linked = whole.signature_of(stages.run_linked, linked_arguments, size)
     frozen = stages.frozen_loss(loss)
     account = hash((linked, frozen.literal_bytes))
@@ -86,7 +93,7 @@ def run_rounds(
         with contextlib.suppress(NotImplementedError):  # if it has no stages
             return whole.run(stages.run_linked, linked_arguments, size, consumes_first=True)
 
-    runner = stages.runner_for(function, arguments, size)
+    runner = stages.runner_for(function, arguments, size, is_brief=False)
     if runner is None:
         return whole.run(function, arguments, size, consumes_first=True)
     result = runner()

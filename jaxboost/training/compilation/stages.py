@@ -34,7 +34,7 @@ from jaxboost.training.compilation.store import Store
 _HESSIAN_PRODUCT = 0  # in place of a number of terms
 # Up to so much arithmetic, computing all terms costs less than compiling a program for fewer. The
 # value is needed in every round, and the gradient alone mostly before the first.
-_MAX_SPARE_WORK = {VALUE_ONLY: 4e6, WITH_GRADIENT: 2e7}
+_MAX_SPARE_WORK = {VALUE_ONLY: 1e6, WITH_GRADIENT: 2e7}
 _MAX_SMALL_SIZE = 1 << 15  # margins
 
 
@@ -55,7 +55,7 @@ def _shapes_of_terms(
     return [(n_rows,), margins.shape, curvature_shape, (len(params), n_rows)]
 
 
-def _is_packed(margins: Margins, has_matrices: bool) -> bool:
+def _is_packed(margins: Margins | jax.ShapeDtypeStruct, has_matrices: bool) -> bool:
     """Tell whether the terms come as one array, which compiles sooner and runs a little slower."""
     return margins.size <= _MAX_SMALL_SIZE and not has_matrices
 
@@ -144,19 +144,23 @@ def _answer(request: _Request, function: FrozenLoss, rows: Rows, per_call: PyTre
     return jnp.vstack(pieces)
 
 
-def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature, list[jax.Array]]:
+def _loss_signature(
+    loss: BoundLoss, request: _Request, is_brief: bool
+) -> tuple[whole.Signature, list[jax.Array]]:
     """Describe the program that answers a request, and give its arguments that never change."""
     function, rows = frozen_loss(loss), loss.rows
     n_outputs, n_rows = request.shape
     n_terms = request.n_terms
+    margins = jax.ShapeDtypeStruct(request.shape, rows.dtype)
     is_trained_on = request.loss == 0  # other sets are only ever scored
-    if is_trained_on and function.work(rows, n_rows) < _MAX_SPARE_WORK.get(n_terms, 0):
+    # In a linked program XLA would drop spare terms that are not packed, and round otherwise.
+    may_have_spares = is_trained_on and (is_brief or _is_packed(margins, function.has_matrices))
+    if may_have_spares and function.work(rows, n_rows) < _MAX_SPARE_WORK.get(n_terms, 0):
         n_terms = ALL_TERMS
 
     def for_rows(column: jax.Array) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((n_rows, *column.shape[1:]), column.dtype)
 
-    margins = jax.ShapeDtypeStruct(request.shape, rows.dtype)
     per_call = (
         *jax.tree.map(for_rows, (rows.y, rows.weight, rows.extras)),
         loss.params,
@@ -170,18 +174,22 @@ def loss_signature(loss: BoundLoss, request: _Request) -> tuple[whole.Signature,
 
 def _remembering(program: executables.Function) -> executables.Function:
     """Skip a call that repeats the last, as when a round begins where the last was checked."""
-    last_others: Sequence[jax.Array] = ()
-    last_margins = b""
+    last_arrays: Sequence[jax.Array] = ()
     last_results: Sequence[jax.Array] = ()
 
+    def is_repeat(arrays: Sequence[jax.Array]) -> bool:
+        # Margins that are still being computed are new, and waiting for them would cost time.
+        if not last_arrays or not isinstance(arrays[-1], jax.Array) or not arrays[-1].is_ready():
+            return False
+        if not all(map(operator.is_, arrays[:-1], last_arrays)):
+            return False
+        return np.asarray(arrays[-1]).tobytes() == np.asarray(last_arrays[-1]).tobytes()
+
     def call(*arrays: jax.Array) -> Sequence[jax.Array]:
-        nonlocal last_others, last_margins, last_results
-        *others, margins = arrays
-        margin_bytes = np.asarray(margins).tobytes()
-        if margin_bytes != last_margins or not all(map(operator.is_, others, last_others)):
+        nonlocal last_arrays, last_results
+        if not is_repeat(arrays):
             last_results = program(*arrays)
-            last_others = others
-            last_margins = margin_bytes
+            last_arrays = arrays
         return last_results
 
     return call
@@ -190,13 +198,14 @@ def _remembering(program: executables.Function) -> executables.Function:
 class _LossPrograms(dict[Hashable, executables.Function]):
     """The programs that answer a plan's requests. Each is compiled when it is first called for."""
 
-    def __init__(self, losses: list[BoundLoss], is_traced: bool = False) -> None:
+    def __init__(self, losses: list[BoundLoss], is_brief: bool, is_traced: bool = False) -> None:
+        self._is_brief = is_brief
         self._losses = losses
         self._is_traced = is_traced
         self._programs: dict[Hashable, executables.Function] = {}  # one can serve many requests
 
     def __missing__(self, request: _Request) -> executables.Function:
-        signature, fixed = loss_signature(self._losses[request.loss], request)
+        signature, fixed = _loss_signature(self._losses[request.loss], request, self._is_brief)
         if self._is_traced:
             self[request] = lambda *arrays: jax.tree.leaves(signature.of_arrays(*fixed, *arrays))
         else:
@@ -263,10 +272,10 @@ def _load_or_compile(signature: whole.Signature) -> _Staged | None:
 class Runner:
     """A function's stages, with the programs for its losses."""
 
-    def __init__(self, staged: _Staged, losses: list[BoundLoss], shared: PyTree) -> None:
+    def __init__(self, staged: _Staged, losses: _LossPrograms, shared: PyTree) -> None:
         self._staged = staged
         self._functions = [stage.function for stage in staged.stages]
-        self._losses = _LossPrograms(losses)
+        self._losses = losses
         self._arrays = jax.tree.leaves(shared)
         self.n_calls = 0
 
@@ -278,12 +287,18 @@ class Runner:
         return jax.tree.unflatten(self._staged.result_structure, results)
 
 
-def runner_for(function: Callable[..., PyTree], arguments: PyTree, size: int) -> Runner | None:
+def runner_for(
+    function: Callable[..., PyTree], arguments: PyTree, size: int, is_brief: bool
+) -> Runner | None:
     """Find or compile the stages of `function(*arguments)`; None if it cannot be cut into any."""
     shared = without_losses(arguments)
     signature = whole.signature_of(function, shared, size)
     staged = plans.get(signature, lambda: _load_or_compile(signature))
-    return None if staged is None else Runner(staged, losses_in(arguments), shared)
+    return (
+        None
+        if staged is None
+        else Runner(staged, _LossPrograms(losses_in(arguments), is_brief), shared)
+    )
 
 
 @jax.tree_util.register_static
@@ -294,12 +309,12 @@ class Linked:
     function: Callable[..., PyTree]
 
 
-def run_linked(first: PyTree, others: PyTree, linked: Linked, never: jax.Array) -> PyTree:
+def run_linked(first: PyTree, others: PyTree, linked: Linked) -> PyTree:
     """Compute `linked.function(first, *others)` under `jit`, to the same bits as `run` does."""
     arguments = (first, *others)
     shared = without_losses(arguments)
     plan, sources, result_structure = _cut(whole.signature_of(linked.function, shared, 0))
-    losses = _LossPrograms(losses_in(arguments), is_traced=True)
+    losses = _LossPrograms(losses_in(arguments), is_brief=False, is_traced=True)
     functions = [source.function for source in sources]
-    results = staging.link(plan, functions, losses, jax.tree.leaves(shared), never)
+    results = staging.link(plan, functions, losses, jax.tree.leaves(shared))
     return jax.tree.unflatten(result_structure, results)
