@@ -62,10 +62,10 @@ def _xgboosts() -> list[str]:
 
 def train(passes: int, only: str = "") -> None:
     peers = [*_xgboosts(), *filter(find_spec, libraries.PEERS[1:])]
-    speed_ups = ("Speed-up, new loss", "Speed-up, warm")
+    speed_ups = ("Speed-up, new loss", "warm", "linked")
     compared = (*speed_ups, "Test loss", "Peak, MB", "Prediction, ms", "Speed-up")
-    print_header("Case", "First fit, s", "New loss, s", "Warm, s", *peers, *compared)
-    with_new_loss, fitting, predicting = [], [], []
+    print_header("Case", "First fit, s", "New loss, s", "Warm, s", "Linked, s", *peers, *compared)
+    with_new_loss, fitting, linked, predicting = [], [], [], []
     for case in _runnable(own for own in cases.TRAINING if only in own.label):
         able = [own for own in peers if libraries.can_do(own, case)]
         ours, *others = _medians(case, ["jaxboost", *able], passes)
@@ -73,22 +73,27 @@ def train(passes: int, only: str = "") -> None:
         quickest = min(found[own]["predict"] for own in _xgboosts())
         with_new_loss.append(best["fit"] / ours["new loss"])
         fitting.append(best["fit"] / ours["fit"])
+        linked.append(best["fit"] / ours["linked"])
         predicting.append(quickest / ours["predict"])
         print_row(
             case.label,
             f"{ours['first']:.1f}",
             f"{ours['new loss']:.3g}",
             f"{ours['fit']:.3g}",
+            f"{ours['linked']:.3g}",
             *(f"{found[own]['fit']:.3g}" if own in found else "" for own in peers),
             f"**{with_new_loss[-1]:.2f}x**",
             f"**{fitting[-1]:.2f}x**",
+            f"**{linked[-1]:.2f}x**",
             f"{ours['loss']:.4f} / {best['loss']:.4f}",
             f"{ours['peak'] / 1e6:.0f} / {best['peak'] / 1e6:.0f}",
             f"{1e3 * ours['predict']:.3g} / {1e3 * quickest:.3g}",
             f"**{predicting[-1]:.1f}x**",
         )
-    means = [f"**{geometric_mean(own):.2f}x**" for own in (with_new_loss, fitting, predicting)]
-    print_row("Geometric mean", *[""] * (3 + len(peers)), *means[:2], "", "", "", means[2])
+    means = [
+        f"**{geometric_mean(own):.2f}x**" for own in (with_new_loss, fitting, linked, predicting)
+    ]
+    print_row("Geometric mean", *[""] * (4 + len(peers)), *means[:3], "", "", "", means[3])
 
 
 def edit(passes: int) -> None:

@@ -68,7 +68,9 @@ def with_xgboost(job: str, loss: Loss, X: np.ndarray, y: np.ndarray) -> np.ndarr
     @jax.vmap
     def derivatives(pred: Any, label: Any) -> tuple[Any, Any]:
         g, h = jax.grad(loss)(pred, label), jax.hessian(loss)(pred, label)
-        return g, jnp.maximum(jnp.abs(jnp.diag(h)) + 0.5 if n_outputs > 1 else h, jnp.abs(g))
+        if n_outputs > 1:
+            h = jnp.abs(jnp.diag(h)) + 0.5  # without which the scale diverges
+        return g, jnp.maximum(h, jnp.abs(g))
 
     def objective(pred: np.ndarray, _: Any) -> tuple[np.ndarray, ...]:
         return tuple(map(np.asarray, derivatives(pred, y[:N_ROWS])))
@@ -109,7 +111,7 @@ def edit(_: object, job: str, library: str) -> dict[str, float]:
     return {
         "new loss": median(seconds[1 : len(SHAPES)]),
         "new number": median(seconds[len(SHAPES) :]),
-        "loss": float(np.mean(scores)),
+        "loss": median(scores),
     }
 
 

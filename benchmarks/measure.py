@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from statistics import median
 from typing import Any
+from unittest import mock
 
 from benchmarks import libraries
 from benchmarks.cases import Case, load
@@ -83,6 +84,10 @@ def fit_and_predict(case: Case, library: str) -> Figures:
         found["new loss"] = median(timed(edited)[0] for edited in edits)
     if is_ours or first < _LONG_FIT:
         found["fit"] = warm_seconds(fit)
+    if is_ours:
+        with mock.patch.dict(os.environ, JAXBOOST_COMPILE="whole"):
+            fit()
+            found["linked"] = warm_seconds(fit)
     X = typed(data.X)
     found["loss"] = libraries.held_out_loss(predict(typed(data.X_test, X)), data)
     if library in ("jaxboost", "xgboost"):

@@ -5,10 +5,13 @@ The checks are installed as the package is imported, so this needs a process of 
 
 import jaxtyping
 
+import tests.function_checker  # noqa: F401  # jaxtyping finds it by name
+
 PACKAGES = ["jaxboost.boosting", "jaxboost.objectives.bound"]
 PACKAGES += [f"jaxboost.trees.{name}" for name in ("grow", "frontiers", "splitters", "gain")]
 
-with jaxtyping.install_import_hook(PACKAGES, "beartype.beartype"):
+
+with jaxtyping.install_import_hook(PACKAGES, "tests.function_checker.check"):
     import jaxboost as jb
 
 import jax

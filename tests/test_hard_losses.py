@@ -328,3 +328,20 @@ def test_a_healthy_fit_passes_jaxs_check_for_nan():
     with jax.debug_nans(True):
         model = jb.train("count:poisson", SMALL_X, np.exp(SMALL_Y), eval_set=(SMALL_X, SMALL_Y**2))
     assert rmse(np.log(model.predict(SMALL_X)), SMALL_Y) < 0.5
+
+
+def bounded_above(pred, y):
+    room = pred[0] + 8 * jnp.exp(pred[1]) - y
+    return room * jnp.exp(-pred[1]) - 7 * jnp.log(room) + 8 * pred[1]
+
+
+def shifted_log_normal(pred, y):
+    log_excess = jnp.log(y - pred[0] + 30 * jnp.exp(pred[1]))
+    return 450 * (log_excess - pred[1] - jnp.log(30)) ** 2 + log_excess
+
+
+@pytest.mark.parametrize("loss", [bounded_above, shifted_log_normal])
+def test_a_support_that_follows_the_margins_is_warned_of(loss):
+    y = 3 * F + 0.1 * rng().normal(size=N)
+    with pytest.warns(RuntimeWarning, match="the loss's domain"):
+        jb.train(loss, X[TRAIN], y[TRAIN], n_outputs=2, n_estimators=200, learning_rate=0.3)

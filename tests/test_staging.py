@@ -11,9 +11,10 @@ from jax import lax
 
 import jaxboost as jb
 from jaxboost.boosting import backtracking
-from jaxboost.native import disk_cache, staging
+from jaxboost.native import disk_cache, staging, xla
 from jaxboost.training import compilation
 from jaxboost.training.compilation import stages, whole
+from jaxboost.training.compilation.options import cpu_options
 from tests.support import (
     assert_same_trees,
     classification,
@@ -155,7 +156,8 @@ def test_a_patched_constant_gets_no_stale_stages(monkeypatch):
 COUNTED_FIT = """
     import sys
     import jaxboost as jb
-    from tests.support import recorded_compilations, regression, squared
+    from jaxboost.training.compilation.options import cpu_options
+from tests.support import recorded_compilations, regression, squared
     X, y = regression()
     with recorded_compilations() as events:
         model = jb.train(squared, X, y, n_estimators=5)
@@ -226,3 +228,31 @@ def test_an_unknown_way_is_refused(monkeypatch):
     monkeypatch.setenv("JAXBOOST_COMPILE", "staged")
     with pytest.raises(ValueError, match="JAXBOOST_COMPILE must be one of"):
         jb.train(squared, X, Y, n_estimators=1)
+
+
+def test_the_options_that_matter_are_known_to_this_xla():
+    for size in (1, 1 << 30):
+        assert {"xla_cpu_prefer_vector_width", "xla_disable_hlo_passes"} <= set(
+            dict(cpu_options(size))
+        )
+    assert "xla_cpu_scheduler_type" in dict(cpu_options(1 << 30))
+    assert ("xla_cpu_use_fusion_emitters" in dict(cpu_options(1))) == xla.HAS_WRONG_FUSION
+    assert ("xla_cpu_experimental_ynn_fusion_type" in dict(cpu_options(1))) == xla.HAS_WRONG_FUSION
+
+
+def test_programs_from_jaxs_own_cache_do_not_spoil_ours(tmp_path):
+    code = """
+        import os, sys, jax, numpy as np
+        from jaxboost.native import executables
+        for folder in ("first", "second", "second"):
+            os.environ["JAXBOOST_CACHE_DIR"] = os.path.join(sys.argv[1], folder)
+            jax.clear_caches()
+            lowered = executables.lower(lambda x: [2 * x + 1], [jax.ShapeDtypeStruct((), "f4")])
+            print(executables.compile_lowered(lowered, ()).function(np.float32(3))[0])
+    """
+    theirs = {
+        "JAX_COMPILATION_CACHE_DIR": str(tmp_path / "jax"),
+        "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
+    }
+    assert run_python(code, tmp_path, **theirs)[0].split() == ["7.0"] * 3
+    assert [len(os.listdir(tmp_path / folder)) for folder in ("first", "second")] == [1, 0]

@@ -17,7 +17,7 @@ from jaxboost.boosting.autodiff import with_derivative
 from jaxboost.boosting.compiler_hints import map_first_axis
 from jaxboost.boosting.custom import LeafSolver, row_keywords
 from jaxboost.boosting.draws import fold_in, sample_features
-from jaxboost.boosting.fitted import FittedTrees, Leaves, MonotoneProjection, add_trees, in_sample
+from jaxboost.boosting.fitted import FittedTrees, MonotoneProjection, add_trees, in_sample
 from jaxboost.boosting.hyperparams import Hyperparams
 from jaxboost.boosting.loss import BoundLoss, diagonal
 from jaxboost.boosting.parts import (
@@ -338,7 +338,9 @@ class Tree:
         curvature = target.curvature if target.leaf_curvature is None else target.leaf_curvature
         terms = gain.as_channels(gradient, curvature)
 
-        def sum_rows(loss: BoundLoss, counts: RowCounts, leaves: Leaves, terms: Array) -> Array:
+        def sum_rows(
+            loss: BoundLoss, counts: RowCounts, leaves: Int32[Array, " rows"], terms: Array
+        ) -> Array:
             return loss.sums_by_leaf((in_sample(counts, terms),), leaves, len(tree.gains))[0]
 
         if has_one_curvature and gradient.dtype == tree.sums.dtype:

@@ -316,7 +316,7 @@ def _share_taken(
     taken: Values,
     proposed: Values,
     is_counted: Bool[Array, "outputs nodes"] | bool,
-    otherwise: Scalar | float,
+    otherwise: Scalar | int,
 ) -> PerOutput:
     total_taken, total_proposed = loss.sums_of_nodes(taken * is_counted, proposed * is_counted)
     return safe_divide(total_taken, total_proposed, otherwise)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import pickle
 import platform
+import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -57,6 +58,23 @@ def load(key: str) -> Executable | None:
     return Executable(function, key)
 
 
+class _JaxCacheHits(threading.local):
+    """Counts the programs that this thread has had from JAX's own cache, if the user has one."""
+
+    count = 0
+
+    def __call__(self, event: str, **_: object) -> None:
+        self.count += event == "/jax/compilation_cache/cache_hits"
+
+
+_jax_cache_hits = _JaxCacheHits()
+
+
+@functools.cache
+def _listen_to_jax() -> None:
+    jax.monitoring.register_event_listener(_jax_cache_hits)
+
+
 def lower(
     function: Function, types: Sequence[jax.ShapeDtypeStruct], consumed: tuple[int, ...] = ()
 ) -> jax.stages.Lowered:
@@ -78,9 +96,13 @@ def compile_lowered(
     key = None if "callback" in text else key_of(text, options)
     if key and (executable := load(key)):
         return executable
+    _listen_to_jax()
+    hits_before = _jax_cache_hits.count
     began = time.perf_counter()
     function = lowered.compile(dict(options))  # type: ignore[arg-type]
-    if key is None or time.perf_counter() - began < min_seconds:
+    # A program that JAX has loaded would be saved without its machine code.
+    was_loaded = _jax_cache_hits.count > hits_before
+    if key is None or was_loaded or time.perf_counter() - began < min_seconds:
         return Executable(function, None)
     try:
         payload = pickle.dumps(serialize_executable.serialize(function))

@@ -60,14 +60,8 @@ class Prepared(NamedTuple):
         held_out: tuple[HeldOut, ...] = tuple(
             held_out_start(earlier, data, has_momentum) for data in job.eval_sets.values()
         )
-        state = init(
-            self.task,
-            earlier.intercept,  # type: ignore[arg-type]
-            training.margins,
-            training.velocity,
-            self.optimiser_state,
-            self.update_state,
-        )
+        arrays = (earlier.intercept, training.margins, training.velocity, self.optimiser_state)
+        state = init(self.task, *jax.device_put(arrays), self.update_state)
         if job.params.booster == "gblinear":
             state = state._replace(learner=self.first.weights.sum(axis=0))
         return Carry(state, held_out)

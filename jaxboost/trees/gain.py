@@ -30,7 +30,7 @@ from jaxboost.trees.penalties import (
 # is a least row count, ones.
 Sums = Float[Array, "channels *nodes"]
 PerNode = Float[Array, "*nodes"]
-Bounds = Float[Array, "2 *nodes"]  # the least and the greatest step
+Bounds = Float[Array, "2 *#nodes"]  # the least and the greatest step
 
 
 def as_channels(

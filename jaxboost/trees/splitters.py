@@ -276,7 +276,7 @@ def _score(
     batch: Batch,
     last_left_bins: Int32[Array, "1 cells"] | int,
     sums: Float32[Array, "2 channels batch directions cells"],
-    features: Int32[Array, "batch cells"],
+    features: Int32[Array, "#batch cells"],
 ) -> Scores:
     """Score candidates by the criterion, within any monotone constraints."""
     criterion = task.rules.criterion

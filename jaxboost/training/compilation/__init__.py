@@ -83,7 +83,7 @@ def run_rounds(
     if size > _MAX_STAGED_SIZE or not _can_use_stages(loss):
         return whole.run(function, arguments, size, consumes_first=True)
 
-    linked_arguments = (first, others, stages.Linked(function))
+    linked_arguments = (arguments, stages.Linked(function))
     linked = whole.signature_of(stages.run_linked, linked_arguments, size)
     frozen = stages.frozen_loss(loss)
     account = hash((linked, frozen.literal_bytes))
@@ -91,7 +91,7 @@ def run_rounds(
     is_worth_linking = _spent_on_stages[account] > price or whole.is_compiled(linked)
     if way == "whole" or (way == "auto" and is_worth_linking):
         with contextlib.suppress(NotImplementedError):  # if it has no stages
-            return whole.run(stages.run_linked, linked_arguments, size, consumes_first=True)
+            return whole.run(stages.run_linked, linked_arguments, size)
 
     runner = stages.runner_for(function, arguments, size, is_brief=False)
     if runner is None:

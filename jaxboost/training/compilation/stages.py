@@ -181,7 +181,7 @@ def _remembering(program: executables.Function) -> executables.Function:
         # Margins that are still being computed are new, and waiting for them would cost time.
         if not last_arrays or not isinstance(arrays[-1], jax.Array) or not arrays[-1].is_ready():
             return False
-        if not all(map(operator.is_, arrays[:-1], last_arrays)):
+        if last_arrays[-1].is_deleted() or not all(map(operator.is_, arrays[:-1], last_arrays)):
             return False
         return np.asarray(arrays[-1]).tobytes() == np.asarray(last_arrays[-1]).tobytes()
 
@@ -189,7 +189,7 @@ def _remembering(program: executables.Function) -> executables.Function:
         nonlocal last_arrays, last_results
         if not is_repeat(arrays):
             last_results = program(*arrays)
-            last_arrays = arrays
+            last_arrays = arrays if isinstance(arrays[-1], jax.Array) else ()
         return last_results
 
     return call
@@ -309,9 +309,8 @@ class Linked:
     function: Callable[..., PyTree]
 
 
-def run_linked(first: PyTree, others: PyTree, linked: Linked) -> PyTree:
-    """Compute `linked.function(first, *others)` under `jit`, to the same bits as `run` does."""
-    arguments = (first, *others)
+def run_linked(arguments: PyTree, linked: Linked) -> PyTree:
+    """Compute `linked.function(*arguments)` under `jit`, to the same bits as `run` does."""
     shared = without_losses(arguments)
     plan, sources, result_structure = _cut(whole.signature_of(linked.function, shared, 0))
     losses = _LossPrograms(losses_in(arguments), is_brief=False, is_traced=True)
