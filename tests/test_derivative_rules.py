@@ -115,3 +115,14 @@ def test_n_outputs_is_not_blamed_for_other_mistakes(loss, message):
     with pytest.raises(ValueError, match=message) as caught:
         jb.train(loss, X, REAL)
     assert "n_outputs" not in str(caught.value)
+
+
+@pytest.mark.parametrize("kind", [list, tuple, np.array])
+def test_a_curvature_may_be_any_sequence(kind):
+    objective = jb.Objective(
+        lambda pred, y: ((pred - y) ** 2).sum(),
+        n_outputs=2,
+        curvature=lambda pred, y: kind([1.5, 2]),
+    )
+    _, h = jb.derivatives(objective, np.zeros((3, 2)), np.ones(3))
+    np.testing.assert_array_equal(h, [[1.5, 2]] * 3)

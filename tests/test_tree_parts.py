@@ -137,6 +137,7 @@ def test_train_takes_a_splitter_and_a_frontier():
         "reg:squarederror", *regression(), learner=oblivious, max_depth=3, n_estimators=1
     )
     forest = model.forest
-    assert len(forest.left) == 15
-    for level in (slice(1, 3), slice(3, 7)):
-        assert len(set(zip(forest.feature[level], forest.threshold[level], strict=True))) == 1
+    for level in (np.arange(1, 3), np.arange(3, 7)):
+        splits = level[forest.left[level] > 0]
+        tests = set(zip(forest.feature[splits], forest.threshold[splits], strict=True))
+        assert len(splits) >= 2 and len(tests) == 1

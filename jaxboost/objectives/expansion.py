@@ -137,8 +137,8 @@ def _as_written(
     """Call the user's loss, and any curvature function, with no derivative taken."""
     offered = with_params(keywords, objective.params, params)
     functions = filter(callable, (objective.loss, objective.curvature))
-    results = [call_with(function, (pred, y), offered) for function in functions]
-    if (value := jnp.asarray(results[0])).size != 1:
+    results = [jnp.asarray(call_with(function, (pred, y), offered)) for function in functions]
+    if (value := results[_LOSS]).size != 1:
         raise ValueError(f"it must return one number, but returned shape {value.shape}; sum it")
     return results
 
@@ -160,7 +160,7 @@ def expand_unit(
 
     def call(index: int, pred: Prediction, y: Array, params: Array) -> Array:
         if lifted is not None:
-            return lifted(literals, pred, y, keywords, params)[index]
+            return lifted(index, literals, pred, y, keywords, params)
         function: Any = (objective.loss, objective.curvature)[index]
         return call_with(function, (pred, y), with_params(keywords, objective.params, params))
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax.extend import core
 from jaxtyping import Array, Float
 
-from jaxboost.objectives.tracing import Traced, describe
+from jaxboost.objectives.tracing import Traced, describe, only_results
 
 _MAX_LIFTED_SIZE = 1024  # a larger array is a table, which would be copied for each fit
 _MAX_LIFTED_INTEGER = 1 << 24  # float32 holds every integer up to here
@@ -25,18 +25,23 @@ class Lifted:
     """A traced function, whose first argument is the vector of the numbers that were in it."""
 
     def __init__(self, jaxpr: core.ClosedJaxpr, types: list[Any], structure: str) -> None:
-        self._function = core.jaxpr_as_fun(jaxpr)
+        self._jaxpr = jaxpr
         self._types = types
         self.digest = hashlib.sha256(" ".join([structure, *describe(jaxpr)]).encode()).hexdigest()
 
-    def __call__(self, literals: Float[Array, " literals"] | None, *arguments: Any) -> list[Array]:
-        numbers, start = [], 0
+    def __call__(
+        self, index: int, literals: Float[Array, " literals"] | None, *arguments: Any
+    ) -> Array:
+        """Compute one of the results alone, since the others need not have a derivative."""
+        numbers = []
+        start = 0
         for aval in self._types:
             assert literals is not None
             piece = literals[start : start + aval.size]
             numbers.append(piece.reshape(aval.shape).astype(aval.dtype))
             start += aval.size
-        return self._function(*numbers, *jax.tree.leaves(arguments))
+        function = core.jaxpr_as_fun(only_results(self._jaxpr, [index]))
+        return function(*numbers, *jax.tree.leaves(arguments))[0]
 
 
 def _is_number(value: Any, aval: Any, equation: Any, place: int) -> bool:

@@ -7,7 +7,7 @@ therefore takes effect, and a lambda that is written twice compiles once.
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import jax
@@ -41,11 +41,7 @@ class Traced:
             closed = self.jaxpr
             for rewrite in (with_wide_log1p, with_guarded_sums, _with_callback_for_rows):
                 closed = _rebuilt(closed, rewrite)
-            is_used = [index < n_results for index in range(len(closed.jaxpr.outvars))]
-            if not all(is_used):
-                pruned, _ = partial_eval.dce_jaxpr(closed.jaxpr, is_used, instantiate=True)
-                closed = core.ClosedJaxpr(pruned, closed.consts)
-            self._functions[n_results] = core.jaxpr_as_fun(closed)
+            self._functions[n_results] = core.jaxpr_as_fun(only_results(closed, range(n_results)))
         return self._functions[n_results]
 
     @functools.cached_property
@@ -91,6 +87,15 @@ class Traced:
             if any(id(variable) in reached for variable in equation.invars):
                 reached.update(id(variable) for variable in equation.outvars)
         return id(jaxpr.outvars[0]) in reached
+
+
+def only_results(closed: core.ClosedJaxpr, wanted: Container[int]) -> core.ClosedJaxpr:
+    """Drop a jaxpr's other results, and whatever only they need."""
+    is_used = [index in wanted for index in range(len(closed.jaxpr.outvars))]
+    if all(is_used):
+        return closed
+    pruned, _ = partial_eval.dce_jaxpr(closed.jaxpr, is_used, instantiate=True)
+    return core.ClosedJaxpr(pruned, closed.consts)
 
 
 def _count_equations(jaxpr: core.Jaxpr) -> int:
