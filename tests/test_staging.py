@@ -256,3 +256,22 @@ def test_programs_from_jaxs_own_cache_do_not_spoil_ours(tmp_path):
     }
     assert run_python(code, tmp_path, **theirs)[0].split() == ["7.0"] * 3
     assert [len(os.listdir(tmp_path / folder)) for folder in ("first", "second")] == [1, 0]
+
+
+def test_a_digest_is_the_same_in_every_process():
+    code = """
+        import jax, jax.numpy as jnp, numpy as np
+        from jaxboost.objectives.tracing import Traced
+        key, matrix = jax.random.key(0), jnp.eye(2) + 1
+        for function in (
+            lambda x: x * jax.random.normal(jax.random.key(1)),
+            lambda x: x * jax.random.gamma(jax.random.fold_in(key, 2), 2.0),
+            lambda x: jax.random.bernoulli(jax.random.key(3, impl="rbg"), x),
+            lambda x: jnp.linalg.solve(matrix * x, jnp.ones(2)).sum(),
+            lambda x: jax.checkpoint(jax.nn.relu)(jnp.sort(x * matrix)).max(),
+            lambda x: jnp.zeros(3).at[1].add(x).cumsum()[2],
+        ):
+            print(Traced(function, np.float32(1)).digest)
+    """
+    first, second = (run_python(code)[0].split() for _ in range(2))
+    assert first == second and len(set(first)) == 6

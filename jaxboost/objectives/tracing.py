@@ -183,6 +183,8 @@ def describe(value: Any) -> Iterator[str]:
         yield from _describe_jaxpr(value.jaxpr)
     elif isinstance(value, core.Jaxpr):
         yield from _describe_jaxpr(value)
+    elif type(value).__name__ == "PRNGImpl":  # a tuple of functions, which print their addresses
+        yield value.name
     elif isinstance(value, tuple | list):
         yield f"sequence{len(value)}"
         for item in value:
