@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -87,6 +88,36 @@ def test_an_edited_rule_is_never_stale(monkeypatch):
     np.testing.assert_array_equal(move(), whole_step / 4)
 
 
+def counting_rule(name):
+    """Each call defines its classes anew, as running a notebook's cell again does."""
+
+    class Count(NamedTuple):
+        rounds: int
+
+    class Counting:
+        def init(self, loss, margins):
+            return Count(0)
+
+        def approximate(self, loss, margins, state, hyper):
+            # It anneals the loss through its `hyper`.
+            annealed = loss.with_rows(loss.rows._replace(hyper={"goal": 1.0 + state.rounds}))
+            quadratic = jb.Quadratic(annealed.gradient(margins), jnp.ones_like(margins))
+            return quadratic, Count(state.rounds + 1)
+
+        def choose_step(self, loss, margins, fitted, state, hyper):
+            return jb.Step(fitted.values, {name: state.rounds}), state
+
+    return Counting()
+
+
+def test_a_rule_can_be_defined_again_and_renamed():
+    objective = jb.Objective(lambda pred, y, goal: squared(pred, goal), hyper={"goal": 0.0})
+    for name in ("count", "count", "tally"):
+        model = jb.train(objective, X, Y, update=counting_rule(name), n_estimators=3, reg_lambda=0)
+        assert model.history["update"][name].tolist() == [1, 2, 3]
+        np.testing.assert_allclose(model.predict(X), 3, rtol=1e-5)
+
+
 class Differentiating(RmsProp):
     """It looks inside the loss, so its round cannot be cut into stages."""
 
@@ -121,6 +152,11 @@ def rule_with(**methods):
     ("update", "error", "message"),
     [
         (RmsProp, TypeError, r"pass an instance, such as RmsProp\(\)"),
+        (
+            rule_with(init=lambda *a: 0, approximate=lambda *a: (jb.Quadratic(a[2], a[2]), 0.5)),
+            TypeError,
+            "from int32 into float32",
+        ),
         (object(), TypeError, "init, approximate and choose_step"),
         (rule_with(approximate=lambda *a: (a[2], a[2])), TypeError, "a Quadratic and the state"),
         (
@@ -194,6 +230,18 @@ def test_a_combiner():
     assert model.history["validation"]["loss"][-1] == expected.history["validation"]["loss"][-1]
     with pytest.raises(ValueError, match="differ from those of training"):
         jb.train(squared, X, Y, combiner=lambda usual: Halving(usual, False), **plain)
+    with pytest.raises(ValueError, match="differ from those of training"):
+        jb.train(
+            squared, X, Y, combiner=lambda usual: Halving(usual, False), **plain, callbacks=bool
+        )
+
+    def standing_still(usual):
+        combiner = Halving(usual, True)
+        combiner.follow = lambda kernels, columns, held_out, *others: held_out
+        return combiner
+
+    curve = jb.train(squared, X, Y, combiner=standing_still, **plain).history["validation"]["loss"]
+    assert np.ptp(curve) == 0
 
 
 def test_auto_can_be_overruled():
@@ -203,5 +251,7 @@ def test_auto_can_be_overruled():
     searched = jb.train(huber, X, Y, update=jb.Auto(is_smooth=False), **SHORT)
     assert (default.history["update"]["stretch"] <= 1 + 1e-6).all()
     assert (np.abs(searched.history["update"]["stretch"] - 1) > 0.01).any()
+    continued = jb.train(huber, X, Y, update=jb.Auto(is_smooth=False), init_model=default, **SHORT)
+    assert (np.abs(continued.history["update"]["stretch"][8:] - 1) > 0.01).any()
     with pytest.raises(ValueError, match="boldness must be a number"):
         jb.Auto(boldness=-1)

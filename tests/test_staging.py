@@ -1,7 +1,9 @@
 """Compiling in stages: what an edit costs, that no way of running changes a model, and the disk."""
 
+import gc
 import os
 import threading
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +13,12 @@ from jax import lax
 
 import jaxboost as jb
 from jaxboost.boosting import backtracking
+from jaxboost.boosting.loss import BoundLoss
+from jaxboost.boosting.trust_region import SmoothTrustRegion
 from jaxboost.native import disk_cache, staging, xla
+from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.training import compilation
-from jaxboost.training.compilation import stages, whole
+from jaxboost.training.compilation import source, stages, whole
 from jaxboost.training.compilation.options import cpu_options
 from tests.support import (
     assert_same_trees,
@@ -36,7 +41,7 @@ def cauchy(pred, y):
 
 def forget_programs():
     stages.plans.clear()
-    whole.programs.clear()
+    whole.loss_programs.clear()
 
 
 def tangle(x, weights, outside):
@@ -142,7 +147,6 @@ def test_a_number_in_the_loss_compiles_nothing_and_takes_effect(make_loss):
 @pytest.mark.filterwarnings("ignore:the fit has stalled")
 def test_a_patched_constant_gets_no_stale_stages(monkeypatch):
     def halvings():
-        forget_programs()
         model = jb.train(LIBRARY.pseudo_huber(), X, Y, n_estimators=3, learning_rate=12)
         return model.history["update"]["halvings"].max()
 
@@ -163,6 +167,15 @@ from tests.support import recorded_compilations, regression, squared
         model = jb.train(squared, X, y, n_estimators=5)
     print(sum("backend_compile" in event for event in events), model.predict(X).sum().item().hex())
 """
+
+
+def test_patches_of_every_kind_are_seen(monkeypatch):
+    assert source.patches() == []
+    monkeypatch.setattr(SmoothTrustRegion, "adapt", print)
+    monkeypatch.setattr(BoundLoss, "is_separable", property(bool))
+    monkeypatch.setitem(SAFEGUARDS, "clip", max)
+    monkeypatch.setattr(backtracking.backtrack, "__code__", squared.__code__)
+    assert len(source.patches()) >= 4
 
 
 def test_processes_share_the_cache_and_survive_damage(tmp_path):
@@ -243,7 +256,10 @@ def test_the_options_that_matter_are_known_to_this_xla():
 def test_programs_from_jaxs_own_cache_do_not_spoil_ours(tmp_path):
     code = """
         import os, sys, jax, numpy as np
-        from jaxboost.native import executables
+        from jaxboost.boosting.loss import BoundLoss
+from jaxboost.boosting.trust_region import SmoothTrustRegion
+from jaxboost.objectives.safeguards import SAFEGUARDS
+from jaxboost.native import executables
         for folder in ("first", "second", "second"):
             os.environ["JAXBOOST_CACHE_DIR"] = os.path.join(sys.argv[1], folder)
             jax.clear_caches()
@@ -275,3 +291,19 @@ def test_a_digest_is_the_same_in_every_process():
     """
     first, second = (run_python(code)[0].split() for _ in range(2))
     assert first == second and len(set(first)) == 6
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
+def test_a_program_that_leaves_memory_gives_back_its_pages():
+    def n_mappings():
+        gc.collect()
+        return Path("/proc/self/maps").read_text().count("\n")
+
+    counts = []
+    for _ in range(3):
+        forget_programs()
+        emptied = n_mappings()
+        jb.train(cauchy, X, Y, n_estimators=2)
+        counts.append((emptied, n_mappings()))
+    (_, _), (first_empty, full), (last_empty, _) = counts
+    assert last_empty - first_empty < 0.1 * (full - first_empty)

@@ -30,7 +30,7 @@ def test_numbers_never_recompile(update):
         )
         return jb.train(objective, *regression(n_rows), update=update, **params)
 
-    whole.programs.clear()
+    whole.loss_programs.clear()
     with recorded_compilations() as first:
         fit(n_estimators=2)
     assert first

@@ -53,7 +53,10 @@ class Trees(NamedTuple):
 
 
 class Fitted(Protocol):
-    """A learner that has been fitted to a quadratic, before its step is chosen."""
+    """A learner that has been fitted to a quadratic, before its step is chosen.
+
+    This is all that `step` and combiners use. The update rules for trees need a `FittedTrees`.
+    """
 
     @property
     def trees(self) -> Trees | None:

@@ -1,4 +1,4 @@
-"""One round of gradient boosting, as a pure function. `parts.py` says what each stage may do."""
+"""One round of gradient boosting, as a pure function. `parts.py` says what each part may do."""
 
 import jax.numpy as jnp
 

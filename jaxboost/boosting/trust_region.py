@@ -97,7 +97,8 @@ class TrustRegion(abc.ABC):
 
         info = {**self.info(state), "stretch": stretch, "halvings": checked.n_halvings}
         if not (is_checked and loss.is_separable):
-            is_unchecked = state.has_stalled & (not loss.is_separable) | (not is_checked)
+            # After a stall, a loss that couples rows takes subgradient steps, which may raise it.
+            is_unchecked = (not is_checked) | (state.has_stalled & (not loss.is_separable))
             info["unchecked"] = is_unchecked.astype(rate.dtype)
         return Step(checked.values, info, checked.total_loss), next_state
 

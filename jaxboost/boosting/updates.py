@@ -24,7 +24,7 @@ from jaxboost.trees import linalg
 class Classical(abc.ABC):
     """A rule that shrinks the leaves' values, after a line search if one was asked for.
 
-    It remembers nothing. Its state only carries what is to be recorded from one stage to the next.
+    It remembers nothing. Its state only carries what is to be recorded from one method to the next.
     """
 
     line_search: str | None

@@ -10,10 +10,10 @@ from jaxtyping import PyTree
 from jaxboost.boosting import updates
 from jaxboost.boosting.combiners import Additive, Dart, Momentum
 from jaxboost.boosting.linear_learner import Linear, LinearUpdate
-from jaxboost.boosting.parts import Combiner, Learner, Sampler, UpdateRule
+from jaxboost.boosting.parts import Combiner, HeldOut, Learner, Sampler, UpdateRule
 from jaxboost.boosting.samplers import SAMPLERS
 from jaxboost.boosting.step import step
-from jaxboost.boosting.task import Task, init
+from jaxboost.boosting.task import Task, follow, init
 from jaxboost.boosting.tree_learner import Tree
 from jaxboost.boosting.trust_region import TrustRegion, trust_region
 from jaxboost.boosting.trust_state import Traits
@@ -196,22 +196,26 @@ def with_user_parts_frozen(
     def first_round(task: Task, margins: Margins) -> PyTree:
         update_state = task.algorithm.update.init(task.loss, margins)
         velocity = margins if params.momentum != 0 else None
-        return step(
-            task, init(task, margins[:, 0], margins, velocity, optimiser_state, update_state)
-        )
+        first = init(task, margins[:, 0], margins, velocity, optimiser_state, update_state)
+        state, added = step(task, first)
+        held_out = follow(task, task.features.columns, HeldOut(margins, velocity), added, state)
+        return state, added, held_out
 
     def trace(task: Task) -> PyTree:
         # The parts need not be hashable, so only the arrays are passed as arguments.
         arrays, structure = jax.tree.flatten((task, margins))
-        return jax.make_jaxpr(lambda *arrays: first_round(*jax.tree.unflatten(structure, arrays)))(
-            *arrays
-        )
+
+        def of_arrays(*arrays: jax.Array) -> PyTree:
+            return first_round(*jax.tree.unflatten(structure, arrays))
+
+        return jax.make_jaxpr(of_arrays, return_shape=True)(*arrays)
 
     try:
-        traced = trace(without_losses(task))
+        traced, shapes = trace(without_losses(task))
     except NotImplementedError:  # a part differentiates or batches the loss
-        traced = trace(task)
-    digest = hashlib.sha256(" ".join(describe(traced)).encode()).hexdigest()
+        traced, shapes = trace(task)
+    words = [str(jax.tree.structure(shapes)), *describe(traced)]
+    digest = hashlib.sha256(" ".join(words).encode()).hexdigest()
     fields = [_FIELD_OF_PARAM.get(name, name) for name in params.user_objects]
     frozen: PyTree = {field: UserPart(getattr(task.algorithm, field), digest) for field in fields}
     return dataclasses.replace(task, algorithm=dataclasses.replace(task.algorithm, **frozen))

@@ -117,6 +117,7 @@ class Fit:
         progress = Progress(self.next_round - 1, self._latest_scores)
         if self.callbacks and should_stop(self.callbacks, progress):
             self.stop_reason = "callback"
+            inspection.refuse_unrepeatable(prepared, self.model(), self._fetched)
         elif self.is_over:
             self._inspect_result()
 

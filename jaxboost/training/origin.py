@@ -9,6 +9,7 @@ from jaxtyping import Float, PyTree
 from jaxboost.boosting.loss import BoundLoss
 from jaxboost.boosting.loss_params import ParamsRule
 from jaxboost.boosting.parts import HeldOut, Round
+from jaxboost.boosting.trust_state import Auto
 from jaxboost.data.cuts import Cuts
 from jaxboost.data.dataset import Dataset
 from jaxboost.data.schema import Schema
@@ -27,7 +28,9 @@ from jaxboost.trees.forest import empty_forest, pack
 def memory_key(job: Job, loss: FrozenLoss, rows: Rows, params_rule: ParamsRule) -> str:
     """Name the update, loss and labels for which alone a model's memory holds."""
     update = job.params.update
-    name = "auto" if job.params.auto else update if isinstance(update, str) else "own"
+    name = update if isinstance(update, str) else "own"
+    if job.params.auto:
+        name = "auto" if job.params.auto == Auto() else repr(job.params.auto)
     if "update" in job.params.user_objects:
         name = type(update).__qualname__
     functions = [unit.traced for unit in loss.units]

@@ -22,6 +22,7 @@ from jaxboost.objectives.screening import screen
 from jaxboost.training import algorithm, inputs, memory, start
 from jaxboost.training.algorithm import Layout
 from jaxboost.training.chunks import Carry, EvalSet, OnOneDevice, Scoring
+from jaxboost.training.compilation import forget_if_patched
 from jaxboost.training.evaluation import Scorer, device_columns, device_metrics
 from jaxboost.training.features import for_growth, for_routing
 from jaxboost.training.freezing import Sizes, freeze_params_rule
@@ -60,8 +61,15 @@ class Prepared(NamedTuple):
         held_out: tuple[HeldOut, ...] = tuple(
             held_out_start(earlier, data, has_momentum) for data in job.eval_sets.values()
         )
-        arrays = (earlier.intercept, training.margins, training.velocity, self.optimiser_state)
-        state = init(self.task, *jax.device_put(arrays), self.update_state)
+        intercept, placed = jax.device_put((earlier.intercept, training))
+        state = init(
+            self.task,
+            intercept,
+            placed.margins,
+            placed.velocity,
+            self.optimiser_state,
+            self.update_state,
+        )
         if job.params.booster == "gblinear":
             state = state._replace(learner=self.first.weights.sum(axis=0))
         return Carry(state, held_out)
@@ -118,6 +126,7 @@ def prepare(job: Job, mesh: Mesh | None = None, shares_depths: bool = True) -> P
     This, and the fits that use it, must run inside `jax.enable_x64` if the job is in float64.
     """
     objective, params, data = job.objective, job.params, job.data
+    forget_if_patched()
     if mesh is not None:
         check_shardable(job)
     host_losses = bind(job, [data, *job.eval_sets.values()])
@@ -135,19 +144,20 @@ def prepare(job: Job, mesh: Mesh | None = None, shares_depths: bool = True) -> P
     features = for_growth(params, data, job.dtype)
     _require_memory(job, tree, loss, getattr(features, "n_cells", 0))
 
-    # Where the fit starts, and what the update rule knows of the loss there.
+    # Where the fit starts. What "auto" finds there decides its rule, so its memory comes first.
+    # Any other rule must exist before its state can be made.
     first = origin(job, layout, loss, params_rule)
     loss = loss.with_params(jax.device_put(first.params[-1]))
     margins = margins_of(Model(first), data, first.n_rounds)
-    fresh = memory.Memory(Traits(), None, optimiser_state)
+    initial = memory.Memory(Traits(), None, optimiser_state)
     if params.auto:
         traits, trust_state = start.survey(params.auto, loss, margins)
-        fresh = memory.restored(first.memory, memory.Memory(traits, trust_state, optimiser_state))
+        initial = memory.restored(first.memory, memory.Memory(traits, trust_state, optimiser_state))
 
     is_averaged = params.num_parallel_tree > 1
     has_one_loss = isinstance(params_rule, NoParams)
     knows_loss_before = has_one_loss and not (combiner.moves_margins or is_averaged)
-    update = algorithm.make_update(params, sizes, fresh.traits, knows_loss_before)
+    update = algorithm.make_update(params, sizes, initial.traits, knows_loss_before)
     parts = Algorithm(
         update, sampler, learner, combiner, params_rule, int(params.num_parallel_tree)
     )
@@ -156,8 +166,8 @@ def prepare(job: Job, mesh: Mesh | None = None, shares_depths: bool = True) -> P
     task = algorithm.with_user_parts_frozen(task, params, margins, optimiser_state)
     if not params.auto:
         update_state = start.first_update_state(task.algorithm.update, loss, margins)
-        fresh = memory.restored(first.memory, fresh._replace(update_state=update_state))
-    first = first._replace(memory=memory.flattened(fresh))
+        initial = memory.restored(first.memory, initial._replace(update_state=update_state))
+    first = first._replace(memory=memory.flattened(initial))
 
     link = first.link and FrozenLink(first.link, objective.params, objective.n_outputs, job.dtype)
     metrics = device_metrics(job.metrics, link)
@@ -185,9 +195,9 @@ def prepare(job: Job, mesh: Mesh | None = None, shares_depths: bool = True) -> P
         tree=tree,
         layout=layout,
         first=first,
-        traits=fresh.traits,
-        update_state=fresh.update_state,
-        optimiser_state=fresh.optimiser_state,
+        traits=initial.traits,
+        update_state=initial.update_state,
+        optimiser_state=initial.optimiser_state,
         link=link,
         scorers={
             name: Scorer(name, held_out, objective, job.metrics, link)

@@ -153,10 +153,12 @@ def survey(auto: Auto, loss: BoundLoss, margins: HostMargins) -> tuple[Traits, T
 
 
 def _init(loss: BoundLoss, margins: Margins, update: _Static) -> PyTree:
-    return update.value.init(loss, margins)
+    return jax.tree.leaves(update.value.init(loss, margins))
 
 
 def first_update_state(update: UpdateRule, loss: BoundLoss, margins: HostMargins) -> PyTree:
     """Make an update rule's state before the first round, in NumPy arrays."""
-    state = run_briefly(_init, loss, margins, _Static(update), size=margins.size)
-    return jax.tree.map(np.array, state)
+    leaves = run_briefly(_init, loss, margins, _Static(update), size=margins.size)
+    # A user's classes may have been defined again since that was compiled.
+    structure = jax.tree.structure(jax.eval_shape(lambda *both: update.init(*both), loss, margins))
+    return jax.tree.unflatten(structure, map(np.array, leaves))

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import PyTree
 
 from jaxboost.boosting.compiler_hints import round_before_use
@@ -39,7 +40,16 @@ def _require_pair(method: str, result: Any, kind: type, state: PyTree) -> tuple[
     before, after = (jax.tree.map(jnp.shape, each) for each in (state, result[1]))
     if before != after:
         raise ValueError(f"{method} changed the shapes of the state from {before} to {after}")
-    return result[0], jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), result[1], state)
+
+    def in_same_type(new: jax.Array, old: jax.Array) -> jax.Array:
+        if new is not old and not np.can_cast(jnp.result_type(new), old.dtype, "same_kind"):
+            raise TypeError(
+                f"{method} turned part of the state from {old.dtype} into {jnp.result_type(new)}; "
+                "let init give it that type, as with 0.0 for 0"
+            )
+        return jnp.asarray(new, old.dtype)
+
+    return result[0], jax.tree.map(in_same_type, result[1], state)
 
 
 class CheckedUpdate:

@@ -7,6 +7,7 @@ same bits. Accelerators, meshes and very large data always get one program, whic
 
 import collections
 import contextlib
+import operator
 import os
 from collections.abc import Callable
 from typing import TypeVar
@@ -15,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import PyTree
 
 from jaxboost.boosting.loss import BoundLoss
-from jaxboost.training.compilation import stages, whole
+from jaxboost.training.compilation import source, stages, whole
 from jaxboost.trees.kernels.portable import Portable
 
 Result = TypeVar("Result")
@@ -31,6 +32,16 @@ _MAX_ACCOUNTS = 1024
 
 # For each kind of fit, down to the numbers in its loss: the seconds that stages have cost.
 _spent_on_stages: collections.defaultdict[int, float] = collections.defaultdict(float)
+_patches: list[object] = []  # under which the programs in memory were compiled
+
+
+def forget_if_patched() -> None:
+    """Drop the programs in memory if the package's code has changed since they were compiled."""
+    patches = source.patches()
+    if len(patches) != len(_patches) or not all(map(operator.is_, patches, _patches)):
+        _patches[:] = patches
+        for store in (stages.plans, whole.programs, whole.loss_programs, whole.jitted):
+            store.clear()
 
 
 def _requested_way() -> str:

@@ -12,7 +12,6 @@ import sys
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -36,39 +35,46 @@ def _digest_of_files() -> str:
 _FILES_DIGEST = _digest_of_files()
 
 
-class _Definition(NamedTuple):
-    namespace: Mapping[str, object]
-    name: str
-    value: object
-    code: object  # reloading swaps a function's code, and keeps the function
-
-
-_as_imported: list[_Definition] = []
+# Each module's and class's attributes, and each table of constants, beside what it first held.
+_as_imported: list[tuple[Mapping[str, object], dict[str, object]]] = []
+_first_code: list[tuple[types.FunctionType, types.CodeType]] = []  # reloading swaps this
 
 
 def remember_definitions() -> None:
     """Note the package's functions, methods and constants, once it has been imported."""
-    modules = [module for name, module in sys.modules.items() if name.startswith(_PACKAGE + ".")]
-    namespaces: list[Mapping[str, object]] = [vars(module) for module in modules]
-    namespaces += [
-        vars(value)
-        for module in modules
-        for value in vars(module).values()
-        if isinstance(value, type) and value.__module__ == module.__name__
+    for module_name, module in list(sys.modules.items()):
+        if not module_name.startswith(_PACKAGE + "."):
+            continue
+        names = vars(module)
+        fixed = {name: value for name, value in names.items() if callable(value) or name.isupper()}
+        _as_imported.append((names, fixed))
+        for name, value in fixed.items():
+            if isinstance(value, dict) and name.isupper():
+                _as_imported.append((value, dict(value)))
+            elif isinstance(value, type) and value.__module__ == module_name:
+                # An inherited method is noted as absent, so that overriding it shows.
+                methods = [name for name in dir(value) if not name.startswith("__")]
+                attributes = dict.fromkeys(methods) | dict(vars(value))
+                attributes.pop("__annotations__", None)
+                _as_imported.append((vars(value), attributes))
+    functions = {
+        value: value.__code__
+        for _, first in _as_imported
+        for value in first.values()
+        if isinstance(value, types.FunctionType)
+    }
+    _first_code.extend(functions.items())
+
+
+def patches() -> list[object]:
+    """List what has taken the place of any of those definitions."""
+    replaced = [
+        namespace.get(name)
+        for namespace, first in _as_imported
+        for name, value in first.items()
+        if namespace.get(name) is not value
     ]
-    for namespace in namespaces:
-        for name, value in namespace.items():
-            is_function = isinstance(value, types.FunctionType)
-            if is_function or isinstance(value, type) or name.isupper():
-                code = value.__code__ if isinstance(value, types.FunctionType) else None
-                _as_imported.append(_Definition(namespace, name, value, code))
-
-
-def _is_as_imported() -> bool:
-    return bool(_as_imported) and all(
-        namespace.get(name) is value and (code is None or getattr(value, "__code__", None) is code)
-        for namespace, name, value, code in _as_imported
-    )
+    return replaced + [now.__code__ for now, code in _first_code if now.__code__ is not code]
 
 
 class _HasNoName(Exception):
@@ -104,7 +110,7 @@ def _describe(value: object) -> Iterator[str]:
 
 def key_for(signature: Signature) -> str | None:
     """Name the stages of a signature; None if no name could be trusted."""
-    if not _is_as_imported():
+    if not _as_imported or patches():
         return None
     try:
         description = list(_describe(signature))

@@ -1,5 +1,6 @@
 """Running a function in stages, between which Python calls a small program for the loss."""
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -98,7 +99,7 @@ class _Placeholder:
     ) -> list[jax.Array]:
         request = _Request(self.index, n_terms, margins[0].shape)
         results = [jax.ShapeDtypeStruct(shape, margins[0].dtype) for shape in shapes]
-        arrays = jax.tree.leaves((rows.y, rows.weight, rows.extras, params, margins))
+        arrays = jax.tree.leaves((rows.y, rows.weight, rows.extras, rows.hyper, params, margins))
         return staging.outside_call(request, results, *arrays)
 
 
@@ -129,8 +130,8 @@ def without_losses(arguments: PyTree) -> PyTree:
 
 def _answer(request: _Request, function: FrozenLoss, rows: Rows, per_call: PyTree) -> PyTree:
     """Compute what a stage asked for. A stage may have chosen some of the rows."""
-    y, weight, extras, params, (margins, *direction) = per_call
-    rows = rows._replace(y=y, weight=weight, extras=extras)
+    y, weight, extras, hyper, params, (margins, *direction) = per_call
+    rows = rows._replace(y=y, weight=weight, extras=extras, hyper={**rows.hyper, **hyper})
     if request.n_terms == _HESSIAN_PRODUCT:
         return function.hessian_product(rows, margins, params, *direction)
     terms = function.expand_off_zero(rows, margins, params, request.n_terms)
@@ -163,6 +164,7 @@ def _loss_signature(
 
     per_call = (
         *jax.tree.map(for_rows, (rows.y, rows.weight, rows.extras)),
+        rows.hyper if loss.shares_hyper else {},
         loss.params,
         (margins, margins) if n_terms == _HESSIAN_PRODUCT else (margins,),
     )
@@ -179,7 +181,7 @@ def _remembering(program: executables.Function) -> executables.Function:
 
     def is_repeat(arrays: Sequence[jax.Array]) -> bool:
         # Margins that are still being computed are new, and waiting for them would cost time.
-        if not last_arrays or not isinstance(arrays[-1], jax.Array) or not arrays[-1].is_ready():
+        if not last_arrays or not isinstance(arrays[-1], jax.Array) or not arrays[-1].is_ready():  # type: ignore[attr-defined]
             return False
         if last_arrays[-1].is_deleted() or not all(map(operator.is_, arrays[:-1], last_arrays)):
             return False
@@ -211,7 +213,9 @@ class _LossPrograms(dict[Hashable, executables.Function]):
         else:
             key = (request.loss, signature)
             if key not in self._programs:
-                program = functools.partial(whole.program_for(signature).function, *fixed)
+                program = functools.partial(
+                    whole.program_for(signature, whole.loss_programs).function, *fixed
+                )
                 is_small = math.prod(request.shape) <= _MAX_SMALL_SIZE
                 self._programs[key] = _remembering(program) if is_small else program
             self[request] = self._programs[key]
@@ -224,14 +228,17 @@ class _Staged(NamedTuple):
     result_structure: PyTree
 
 
-plans: Store[_Staged | None] = Store(128)
+plans: Store[_Staged | None] = Store(36)
 
 
 def _load(key: str) -> _Staged | None:
     payload = disk_cache.read(key)
     if payload is None:
         return None
-    plan, stage_keys, result_structure = pickle.loads(payload)
+    try:
+        plan, stage_keys, result_structure = pickle.loads(payload)
+    except (AttributeError, ImportError):  # a user's class of state has moved
+        return None
     with ThreadPoolExecutor(core_count()) as pool:
         stages = [stage for stage in pool.map(executables.load, stage_keys) if stage]
     return _Staged(plan, stages, result_structure) if len(stages) == len(stage_keys) else None
@@ -265,7 +272,8 @@ def _load_or_compile(signature: whole.Signature) -> _Staged | None:
     staged = _compile(signature)
     if key and staged and all(stage.key for stage in staged.stages):
         stage_keys = [stage.key for stage in staged.stages]
-        disk_cache.write(key, pickle.dumps((staged.plan, stage_keys, staged.result_structure)))
+        with contextlib.suppress(AttributeError, pickle.PicklingError):  # or it has no name
+            disk_cache.write(key, pickle.dumps((staged.plan, stage_keys, staged.result_structure)))
     return staged
 
 

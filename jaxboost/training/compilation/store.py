@@ -1,4 +1,8 @@
-"""Keeping a bounded number of compiled programs in memory."""
+"""Keeping a bounded number of compiled programs in memory.
+
+The bound matters. XLA maps a few pages for each kernel, so a round takes about a thousand mappings,
+and Linux allows a process 65,530.
+"""
 
 import collections
 import threading

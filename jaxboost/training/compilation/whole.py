@@ -42,8 +42,9 @@ class Program(NamedTuple):
     result_structure: PyTree
 
 
-programs: Store[Program] = Store(128)
-_jitted: Store[Callable[..., PyTree]] = Store(64)
+programs: Store[Program] = Store(16)
+loss_programs: Store[Program] = Store(64)
+jitted: Store[Callable[..., PyTree]] = Store(24)
 
 
 def compiles_ahead() -> bool:
@@ -67,7 +68,7 @@ def is_compiled(signature: Signature) -> bool:
     return signature in programs
 
 
-def program_for(signature: Signature, n_consumed: int = 0) -> Program:
+def program_for(signature: Signature, store: Store[Program], n_consumed: int = 0) -> Program:
     """Find or compile the program, as a function of the leaves of the arguments."""
 
     def make() -> Program:
@@ -82,7 +83,7 @@ def program_for(signature: Signature, n_consumed: int = 0) -> Program:
         executable = executables.compile_lowered(lowered, signature.options, _MIN_SECONDS_TO_KEEP)
         return Program(executable.function, structures[0])
 
-    return programs.get(signature, make)
+    return store.get(signature, make)
 
 
 def run(
@@ -105,7 +106,9 @@ def run(
                 compiler_options=dict(signature.options),
             )
 
-        return _jitted.get(signature, jit)(*arguments)
-    program = program_for(signature, len(jax.tree.leaves(arguments[0])) if consumes_first else 0)
+        return jitted.get(signature, jit)(*arguments)
+    program = program_for(
+        signature, programs, len(jax.tree.leaves(arguments[0])) if consumes_first else 0
+    )
     results = program.function(*jax.tree.leaves(arguments))
     return jax.tree.unflatten(program.result_structure, results)
