@@ -15,7 +15,7 @@ import jaxboost as jb
 from jaxboost.boosting import backtracking
 from jaxboost.boosting.loss import BoundLoss
 from jaxboost.boosting.trust_region import SmoothTrustRegion
-from jaxboost.native import disk_cache, staging, xla
+from jaxboost.native import disk_cache, executables, staging, xla
 from jaxboost.objectives.safeguards import SAFEGUARDS
 from jaxboost.training import compilation
 from jaxboost.training.compilation import source, stages, whole
@@ -243,6 +243,15 @@ def test_an_unknown_way_is_refused(monkeypatch):
         jb.train(squared, X, Y, n_estimators=1)
 
 
+def test_programs_that_differ_only_in_the_argument_used_are_told_apart():
+    scalars = [jax.ShapeDtypeStruct((), np.float32)] * 2
+    for index in range(2):
+        lowered = executables.lower(lambda *pair, index=index: [pair[index] + 1], scalars)
+        assert (
+            executables.compile_lowered(lowered, ()).function(*np.float32([0, 1]))[0] == index + 1
+        )
+
+
 def test_the_options_that_matter_are_known_to_this_xla():
     for size in (1, 1 << 30):
         assert {"xla_cpu_prefer_vector_width", "xla_disable_hlo_passes"} <= set(
@@ -294,7 +303,9 @@ def test_a_digest_is_the_same_in_every_process():
 
 
 @pytest.mark.skipif(not os.path.exists("/proc/self/maps"), reason="needs Linux")
-def test_a_program_that_leaves_memory_gives_back_its_pages():
+def test_a_program_that_leaves_memory_gives_back_its_pages(monkeypatch):
+    monkeypatch.setenv("JAXBOOST_CACHE_DIR", "")
+
     def n_mappings():
         gc.collect()
         return Path("/proc/self/maps").read_text().count("\n")
@@ -303,7 +314,7 @@ def test_a_program_that_leaves_memory_gives_back_its_pages():
     for _ in range(3):
         forget_programs()
         emptied = n_mappings()
-        jb.train(cauchy, X, Y, n_estimators=2)
+        jb.train(squared, X, Y, n_estimators=2, update="gradient")
         counts.append((emptied, n_mappings()))
     (_, _), (first_empty, full), (last_empty, _) = counts
     assert last_empty - first_empty < 0.1 * (full - first_empty)

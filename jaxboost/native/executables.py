@@ -13,6 +13,7 @@ from typing import NamedTuple
 import jax
 import jaxlib
 from jax.experimental import serialize_executable
+from jax.interpreters import partial_eval
 from llvmlite import binding
 
 from jaxboost.native import disk_cache
@@ -25,6 +26,15 @@ Function = Callable[..., Sequence[jax.Array]]
 class Executable(NamedTuple):
     function: Function
     key: str | None  # under which it is on disk; None if it is not
+
+
+class Lowered(NamedTuple):
+    """A program for XLA. Its text leaves out the arguments that it does not use."""
+
+    program: jax.stages.Lowered
+    arguments: list[
+        tuple[tuple[int, ...], str, bool]
+    ]  # each one's shape and type, and if it is used
 
 
 @functools.cache
@@ -77,29 +87,32 @@ def _listen_to_jax() -> None:
 
 def lower(
     function: Function, types: Sequence[jax.ShapeDtypeStruct], consumed: tuple[int, ...] = ()
-) -> jax.stages.Lowered:
+) -> Lowered:
     """Trace a function and translate it for XLA. It may reuse the `consumed` arguments' memory."""
 
-    # With one name, and no argument dropped, programs of the same text are interchangeable.
+    # The name is part of the text, by which equal programs are found.
     def program(*arrays: jax.Array) -> list[jax.Array]:
         return list(function(*arrays))
 
-    return jax.jit(program, donate_argnums=consumed, keep_unused=True).lower(*types)
+    # `keep_unused` would be simpler, but JAX 0.12 then never frees the compiled code.
+    traced = jax.jit(program, donate_argnums=consumed).trace(*types)
+    jaxpr = traced.jaxpr.jaxpr
+    _, are_used = partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))
+    pairs = zip(types, are_used, strict=True)
+    return Lowered(traced.lower(), [(kind.shape, str(kind.dtype), used) for kind, used in pairs])
 
 
-def compile_lowered(
-    lowered: jax.stages.Lowered, options: Options, min_seconds: float = 0.0
-) -> Executable:
+def compile_lowered(lowered: Lowered, options: Options, min_seconds: float = 0.0) -> Executable:
     """Compile a program, and keep it on disk if that took at least so long."""
-    text = lowered.as_text()
+    text = lowered.program.as_text()
     # A call back into Python refers to an object of this process.
-    key = None if "callback" in text else key_of(text, options)
+    key = None if "callback" in text else key_of(text, lowered.arguments, options)
     if key and (executable := load(key)):
         return executable
     _listen_to_jax()
     hits_before = _jax_cache_hits.count
     began = time.perf_counter()
-    function = lowered.compile(dict(options))  # type: ignore[arg-type]
+    function = lowered.program.compile(dict(options))  # type: ignore[arg-type]
     # A program that JAX has loaded would be saved without its machine code.
     was_loaded = _jax_cache_hits.count > hits_before
     if key is None or was_loaded or time.perf_counter() - began < min_seconds:
