@@ -2,7 +2,7 @@
 
 Stages spare a new loss nearly all compilation, and cost a little in each round. Once that has added
 up to about what compiling costs, they are linked with the loss into one program, which gives the
-same bits. Accelerators, meshes and very large data always get one program, which is not cut at all.
+same bits. Accelerators, meshes and large data always get one program, which is not cut at all.
 """
 
 import collections
@@ -22,7 +22,7 @@ from jaxboost.trees.kernels.portable import Portable
 Result = TypeVar("Result")
 
 _WAYS = ("auto", "stages", "whole")
-_MAX_STAGED_SIZE = 1 << 22  # margins; stages keep more arrays alive than an uncut program does
+_MAX_STAGED_SIZE = 1 << 19  # margins; stages keep more arrays alive than an uncut program does
 # These are estimates and not timings, so that a script does the same on every run.
 _SECONDS_PER_CALL = 45e-6
 _SECONDS_PER_CALL_AND_MARGIN = 0.7e-9
@@ -51,14 +51,15 @@ def _requested_way() -> str:
     return way
 
 
-def _can_use_stages(loss: BoundLoss) -> bool:
-    return not isinstance(loss.kernels, Portable) and whole.compiles_ahead()
+def _can_use_stages(loss: BoundLoss, size: int) -> bool:
+    has_cpu_kernels = not isinstance(loss.kernels, Portable)
+    return size <= _MAX_STAGED_SIZE and has_cpu_kernels and whole.compiles_ahead()
 
 
 def _brief_runner(
     function: Callable[..., PyTree], loss: BoundLoss, others: PyTree, size: int
 ) -> stages.Runner | None:
-    if not _can_use_stages(loss):
+    if not _can_use_stages(loss, size):
         return None
     return stages.runner_for(function, (loss, *others), size, is_brief=True)
 
@@ -91,7 +92,7 @@ def run_rounds(
     way = _requested_way()
     arguments = (first, *others)
     loss = stages.losses_in(arguments)[0]
-    if size > _MAX_STAGED_SIZE or not _can_use_stages(loss):
+    if not _can_use_stages(loss, size):
         return whole.run(function, arguments, size, consumes_first=True)
 
     linked_arguments = (arguments, stages.Linked(function))
