@@ -160,8 +160,7 @@ def test_a_patched_constant_gets_no_stale_stages(monkeypatch):
 COUNTED_FIT = """
     import sys
     import jaxboost as jb
-    from jaxboost.training.compilation.options import cpu_options
-from tests.support import recorded_compilations, regression, squared
+    from tests.support import recorded_compilations, regression, squared
     X, y = regression()
     with recorded_compilations() as events:
         model = jb.train(squared, X, y, n_estimators=5)
@@ -265,10 +264,7 @@ def test_the_options_that_matter_are_known_to_this_xla():
 def test_programs_from_jaxs_own_cache_do_not_spoil_ours(tmp_path):
     code = """
         import os, sys, jax, numpy as np
-        from jaxboost.boosting.loss import BoundLoss
-from jaxboost.boosting.trust_region import SmoothTrustRegion
-from jaxboost.objectives.safeguards import SAFEGUARDS
-from jaxboost.native import executables
+        from jaxboost.native import executables
         for folder in ("first", "second", "second"):
             os.environ["JAXBOOST_CACHE_DIR"] = os.path.join(sys.argv[1], folder)
             jax.clear_caches()

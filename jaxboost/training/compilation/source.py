@@ -22,6 +22,7 @@ from jaxboost.training.compilation.whole import Signature
 from jaxboost.training.user_parts import UserPart
 
 _PACKAGE = "jaxboost"
+_NOT_TRACED = "jaxboost.native.compiler"  # and its classes note what they have printed
 _PLAIN = (str, int, float, type(None), np.generic, np.dtype)
 
 
@@ -43,7 +44,7 @@ _first_code: list[tuple[types.FunctionType, types.CodeType]] = []  # reloading s
 def remember_definitions() -> None:
     """Note the package's functions, methods and constants, once it has been imported."""
     for module_name, module in list(sys.modules.items()):
-        if not module_name.startswith(_PACKAGE + "."):
+        if not module_name.startswith(_PACKAGE + ".") or module_name == _NOT_TRACED:
             continue
         names = vars(module)
         fixed = {name: value for name, value in names.items() if callable(value) or name.isupper()}
