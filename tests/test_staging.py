@@ -160,7 +160,10 @@ def test_a_patched_constant_gets_no_stale_stages(monkeypatch):
 COUNTED_FIT = """
     import sys
     import jaxboost as jb
+    from jaxboost.training.compilation.options import cpu_options
+    from jaxboost.trees.kernels import choose_kernels
     from tests.support import recorded_compilations, regression, squared
+    cpu_options(1), choose_kernels()  # these try XLA out, more often on some versions
     X, y = regression()
     with recorded_compilations() as events:
         model = jb.train(squared, X, y, n_estimators=5)
@@ -189,7 +192,7 @@ def test_processes_share_the_cache_and_survive_damage(tmp_path):
         content = entry.read_bytes()
         entry.write_bytes([b"", content[:-9], content[:99] + b"?" + content[100:]][index % 3])
     n_damaged, after_damage = fit()
-    assert n_warm <= 6 < n_damaged - 8
+    assert n_warm <= 2 < n_damaged - 8
     assert {*totals, total, after_damage} == {total}
 
 
