@@ -29,7 +29,10 @@ def test_four_devices():
         damped = {"update": "hybrid", "safeguard": "damp", "momentum": 0.5, "line_search": "tree"}
         weighted = {"eval_set": (X[:50], y[:50]), "sample_weight": np.arange(1501) % 3}
         for params in (weighted, damped):
-            one = jb.train(jb.objectives.cauchy(0.3), X, y, **common, **params)
+            staged = jb.train(jb.objectives.cauchy(0.3), X, y, **common, **params)
+            with jax.default_device(jax.devices()[0]):  # which compiles it uncut, as a mesh does
+                one = jb.train(jb.objectives.cauchy(0.3), X, y, **common, **params)
+            np.testing.assert_allclose(staged.predict(X), one.predict(X), atol=1e-5)
             four = jb.train(jb.objectives.cauchy(0.3), X, y, mesh=mesh, **common, **params)
             assert_same_trees(one, four)
             jax.tree.map(np.testing.assert_array_equal, one.history, four.history)
