@@ -9,5 +9,7 @@ def check(function):
     if function.__name__ == "__init__":
         return function
     annotations = function.__annotations__.items()
-    function.__annotations__ = {name: kind for name, kind in annotations if "[Array," in repr(kind)}
+    function.__annotations__ = {
+        name: kind for name, kind in annotations if "Array, '" in repr(kind)
+    }
     return beartype.beartype(function)
